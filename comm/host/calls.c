@@ -1,0 +1,104 @@
+/* The entry points that move data, and the checks on their arguments. */
+#include "host.h"
+
+#include "readable.h"
+
+static ncclResult_t check_buffer(const char *name, const char *role, const void *buffer) {
+    if (!buffer) return fail(ncclInvalidArgument, "%s: the %s buffer is NULL", name, role);
+    if (address_is_readable(buffer)) return ncclSuccess;
+    return fail(ncclInvalidArgument, "%s: the %s buffer %p is not host memory; the host library "
+                                     "cannot use device memory", name, role, buffer);
+}
+
+static ncclResult_t check_call(Comm *comm, Signature call, const void *send, void *recv) {
+    Kind kind = call.kind;
+    const char *name = kind_name(kind);
+    TRY(comm_ready(comm));
+    if (!comm->segment || comm->finalized)
+        return fail(ncclInvalidUsage, "%s: the communicator is %s", name,
+                    comm->finalized ? "finalized" : "not initialised");
+    if (call.root < 0 || call.root >= comm->size)
+        return fail(ncclInvalidArgument, "%s: rank %d is not among the %d ranks", name, call.root,
+                    comm->size);
+    if (call.type < 0 || call.type >= ncclNumTypes)
+        return fail(ncclInvalidArgument, "%s: unknown type %d", name, call.type);
+    if (call.op < 0 || call.op >= ncclNumOps)
+        return fail(ncclInvalidArgument, "%s: unknown reduction %d", name, call.op);
+    if (comm->size == 1 && call.op == ncclAvg && call.type >= ncclFloat8e4m3)
+        return fail(ncclInvalidArgument, "%s: NCCL cannot average float8 on one rank", name);
+    if (call.count == 0) return ncclSuccess;
+
+    bool is_root = comm->rank == call.root;
+    if (kind != RECV && (is_root || (kind != BROADCAST && kind != SCATTER)))
+        TRY(check_buffer(name, "send", send));
+    if (kind != SEND && (is_root || (kind != REDUCE && kind != GATHER)))
+        TRY(check_buffer(name, "receive", recv));
+    if (kind == ALL_TO_ALL && send == recv)
+        return fail(ncclInvalidArgument, "%s cannot work in place", name);
+    return ncclSuccess;
+}
+
+static ncclResult_t issue(Kind kind, const void *send, void *recv, size_t count, int type, int op,
+                          int root, ncclComm_t handle) {
+    Signature call = {count, kind, type, op, root};
+    Comm *comm;
+    TRY(spoil_group(comm_acquire(handle, kind_name(kind), &comm)));
+    ncclResult_t result = spoil_group(comm_stick(comm, check_call(comm, call, send, recv)));
+    bool collective = kind != SEND && kind != RECV;
+    if (result == ncclSuccess && (count > 0 || !collective)) {
+        comm->used = true;
+        /* Like NCCL, a lone rank copies at once, even inside a group. */
+        if (collective && comm->size == 1) memmove(recv, send, count * type_bytes(type));
+        else result = submit((Task){.comm = comm, .call = call, .send = send, .recv = recv});
+    }
+    comm_release(comm);
+    return result;
+}
+
+/* Work is complete when the call is, so the stream plays no part. */
+#define ON ncclComm_t comm, __attribute__((unused)) cudaStream_t stream
+#define BUFFERS const void *send, void *recv, size_t count, int type
+
+EXPORT ncclResult_t ncclAllReduce(BUFFERS, int op, ON) {
+    return issue(ALL_REDUCE, send, recv, count, type, op, 0, comm);
+}
+
+EXPORT ncclResult_t ncclBroadcast(BUFFERS, int root, ON) {
+    return issue(BROADCAST, send, recv, count, type, ncclSum, root, comm);
+}
+
+EXPORT ncclResult_t ncclBcast(void *buffer, size_t count, int type, int root, ON) {
+    return issue(BROADCAST, buffer, buffer, count, type, ncclSum, root, comm);
+}
+
+EXPORT ncclResult_t ncclReduce(BUFFERS, int op, int root, ON) {
+    return issue(REDUCE, send, recv, count, type, op, root, comm);
+}
+
+EXPORT ncclResult_t ncclAllGather(BUFFERS, ON) {
+    return issue(ALL_GATHER, send, recv, count, type, ncclSum, 0, comm);
+}
+
+EXPORT ncclResult_t ncclReduceScatter(BUFFERS, int op, ON) {
+    return issue(REDUCE_SCATTER, send, recv, count, type, op, 0, comm);
+}
+
+EXPORT ncclResult_t ncclAlltoAll(BUFFERS, ON) {
+    return issue(ALL_TO_ALL, send, recv, count, type, ncclSum, 0, comm);
+}
+
+EXPORT ncclResult_t ncclGather(BUFFERS, int root, ON) {
+    return issue(GATHER, send, recv, count, type, ncclSum, root, comm);
+}
+
+EXPORT ncclResult_t ncclScatter(BUFFERS, int root, ON) {
+    return issue(SCATTER, send, recv, count, type, ncclSum, root, comm);
+}
+
+EXPORT ncclResult_t ncclSend(const void *send, size_t count, int type, int peer, ON) {
+    return issue(SEND, send, NULL, count, type, ncclSum, peer, comm);
+}
+
+EXPORT ncclResult_t ncclRecv(void *recv, size_t count, int type, int peer, ON) {
+    return issue(RECV, NULL, recv, count, type, ncclSum, peer, comm);
+}

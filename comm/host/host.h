@@ -1,0 +1,164 @@
+/* The host library: NCCL's C interface over shared memory. Internals shared by its files. */
+#pragma once
+
+#define _GNU_SOURCE
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "nccl_abi.h"
+
+#define MAX_RANKS 256
+#define SLOT_BYTES (256 * 1024) /* what one rank publishes in one step of a collective */
+#define RING_CHUNKS 4           /* chunks in flight between a sender and its receiver */
+#define CHECK_MS 20             /* how often a waiting rank looks for a reason to give up */
+#define MESSAGE_BYTES 512
+#define OWN_LINE _Alignas(128)
+
+#define TRY(call)                              \
+    do {                                       \
+        ncclResult_t tried = (call);           \
+        if (tried != ncclSuccess) return tried; \
+    } while (0)
+
+typedef enum {
+    ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER,
+    SEND, RECV, INIT, SPLIT, FINALIZE
+} Kind;
+
+/* What ranks must agree on. It has no padding, so memcmp compares it. */
+typedef struct {
+    uint64_t count;
+    int32_t kind, type, op, root;
+} Signature;
+
+typedef struct {
+    int32_t pid;
+    uint64_t started; /* tells a process from a later one with the same pid */
+} Process;
+
+/* ---- Shared memory ---- */
+
+typedef enum { ACTIVE, FAILED, FINALIZED, LEFT } Presence;
+
+typedef struct {
+    OWN_LINE _Atomic uint64_t step;
+    Signature calls[2];
+    OWN_LINE _Atomic int presence;
+    int max_ctas;
+    Process process;
+} Member;
+
+/* One end of the channel from a sender to a receiver; only that end writes it. */
+typedef struct {
+    OWN_LINE _Atomic uint64_t messages;
+    _Atomic uint64_t chunks;
+    Signature calls[2];
+} ChannelEnd;
+
+typedef struct {
+    ChannelEnd sender, receiver;
+} Channel;
+
+typedef struct {
+    OWN_LINE _Atomic uint32_t bell; /* a futex, rung only while someone sleeps */
+    _Atomic uint32_t sleepers;
+    Member members[];
+} Segment;
+
+/* ---- One rank's own state ---- */
+
+typedef struct {
+    bool blocking, has_network;
+    int max_ctas;
+} Settings;
+
+typedef struct Comm {
+    struct Comm *next;
+    ncclComm_t handle;
+    _Atomic int references;
+    Settings settings;
+    int rank, size, device;
+
+    Segment *segment;
+    Channel *channels;
+    char *slots, *rings;
+    size_t segment_bytes, chunk_bytes;
+    uint64_t step;
+
+    _Atomic int state; /* what ncclCommGetAsyncError reports */
+    _Atomic bool busy, cancelled;
+    bool used, finalized;
+    double timeout;
+    char failure[MESSAGE_BYTES];
+} Comm;
+
+typedef struct {
+    uint64_t magic, token;
+    Process creator;
+} Id;
+
+typedef struct Task {
+    struct Task *next, *next_on_channel;
+    Comm *comm;
+    Signature call;
+    union {
+        struct { const char *send; char *recv; size_t done; bool posted, matched; };
+        struct { Id id; int rank, size; };
+        struct { int color, key; Settings settings; ncclComm_t *child; };
+    };
+} Task;
+
+/* errors.c */
+ncclResult_t fail(ncclResult_t result, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+const char *thread_error(void);
+const char *kind_name(int kind);
+const char *describe_call(const Signature *call, char text[static 128]);
+
+/* settings.c */
+ncclResult_t read_settings(const ncclConfig_t *config, Settings *settings);
+
+/* handles.c */
+Comm *comm_new(Settings settings, int device);
+ncclResult_t comm_acquire(ncclComm_t handle, const char *caller, Comm **comm);
+void comm_release(Comm *comm);
+void comm_retire(Comm *comm);
+ncclResult_t comm_ready(Comm *comm);
+ncclResult_t comm_stick(Comm *comm, ncclResult_t result);
+
+/* bootstrap.c */
+ncclResult_t make_id(Id *id);
+ncclResult_t join(Comm *comm, Id id, const Comm *canceller);
+
+/* waiting.c */
+typedef struct {
+    bool (*ready)(Comm *comm, void *context);
+    bool (*needs)(Comm *comm, void *context, int peer); /* NULL: a lost peer is no error */
+    void *context;
+} Condition;
+Process find_process(int pid);
+bool process_alive(Process process);
+bool interrupted(void);
+void ring(Comm *comm);
+void announce(Comm *comm, Presence presence);
+ncclResult_t await(Comm *comm, Condition condition);
+
+/* reduce.c */
+size_t type_bytes(int type);
+void reduce_slots(char *out, const char *first, size_t stride, int ranks, size_t count, int type,
+                  int op);
+
+/* collectives.c, transfers.c, lifecycle.c */
+ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *recv);
+ncclResult_t run_transfers(Comm *comm, Task *tasks);
+ncclResult_t run_init(Task *task);
+ncclResult_t run_split(Task *task);
+
+/* group.c */
+EXPORT ncclResult_t ncclGroupStart(void);
+EXPORT ncclResult_t ncclGroupEnd(void);
+ncclResult_t submit(Task task);
+ncclResult_t spoil_group(ncclResult_t result);

@@ -1,0 +1,45 @@
+/* The types of NCCL's C interface, as of 2.30.7, so that no NCCL or CUDA header is needed. */
+#pragma once
+
+#include <limits.h>
+#include <stddef.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+#define NCCL_MAGIC 0xcafebeefu
+#define NCCL_UNSET INT_MIN
+#define NCCL_NO_COLOR (-1)
+
+typedef enum {
+    ncclSuccess,
+    ncclUnhandledCudaError,
+    ncclSystemError,
+    ncclInternalError,
+    ncclInvalidArgument,
+    ncclInvalidUsage,
+    ncclRemoteError,
+    ncclInProgress,
+    ncclTimeout,
+} ncclResult_t;
+
+enum {
+    ncclInt8, ncclUint8, ncclInt32, ncclUint32, ncclInt64, ncclUint64, ncclFloat16, ncclFloat32,
+    ncclFloat64, ncclBfloat16, ncclFloat8e4m3, ncclFloat8e5m2, ncclNumTypes
+};
+
+enum { ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg, ncclNumOps };
+
+typedef struct ncclComm *ncclComm_t;
+typedef void *cudaStream_t;
+typedef struct { char internal[128]; } ncclUniqueId;
+
+typedef struct {
+    size_t size;
+    unsigned magic, version;
+    int blocking, cgaClusterSize, minCTAs, maxCTAs;
+    const char *netName;
+    int splitShare, trafficClass;
+    const char *commName;
+    int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched;
+    int graphUsageMode, numRmaCtx, maxP2pPeers, graphStreamOrdering;
+} ncclConfig_t;

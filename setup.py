@@ -1,0 +1,73 @@
+"""Builds the Cython modules and the host library. Needs a C compiler and nothing else."""
+
+import os
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+PACKAGE = Path("comm/ncclink")
+HOST = Path("comm/host")
+# -O0 in CFLAGS is for quick builds; otherwise speed must not depend on how Python was built.
+OPTIMISE = [] if "-O0" in os.environ.get("CFLAGS", "") else ["-O3"]
+
+
+class SharedLibrary(Extension):
+    """A plain shared library, with no Python in it and no Python tag in its file name."""
+
+    def __init__(self, name: str, folder: Path, soname: str, link: list[str]) -> None:
+        super().__init__(
+            f"ncclink._host.{name}",
+            sources=sorted(map(str, folder.glob("*.c"))),
+            depends=sorted(map(str, folder.glob("*.h"))),
+            extra_compile_args=[*OPTIMISE, "-std=gnu11", "-fvisibility=hidden", "-pthread"],
+            extra_link_args=[f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-pthread", *link],
+        )
+
+
+HOST_LIBRARY = SharedLibrary("libncclink_host", HOST, "libncclink_host.so", ["-ldl"])
+HOST_ALIAS = SharedLibrary(
+    "libncclink_alias", HOST / "alias", "libnccl.so.2", ["-Wl,-rpath,$ORIGIN", "-Wl,--no-as-needed"]
+)
+
+
+class Build(build_ext):
+    def get_ext_filename(self, fullname: str) -> str:
+        if fullname.rpartition(".")[2].startswith("libncclink_"):
+            return os.path.join(*fullname.split(".")) + ".so"
+        return super().get_ext_filename(fullname)
+
+    def build_extensions(self) -> None:
+        self.parallel = self.parallel or os.cpu_count()
+        everything = self.extensions
+        # The alias links against the host library, so it cannot be built alongside.
+        self.extensions = [extension for extension in everything if extension is not HOST_ALIAS]
+        super().build_extensions()
+        self.extensions = everything
+        HOST_ALIAS.extra_link_args.append(self.get_ext_fullpath(HOST_LIBRARY.name))
+        self.build_extension(HOST_ALIAS)
+
+
+modules = [
+    Extension(
+        f"ncclink.{source.stem}",
+        [str(source)],
+        include_dirs=[str(PACKAGE), str(HOST)],
+        libraries=["dl"],
+        extra_compile_args=[*OPTIMISE, "-g0", "-fno-plt"],
+    )
+    for source in sorted(PACKAGE.glob("*.pyx"))
+]
+directives = {"language_level": 3, "auto_pickle": False, "cdivision": True}
+
+setup(
+    ext_modules=[
+        HOST_LIBRARY,
+        *cythonize(
+            modules, include_path=["comm"], build_dir="build", compiler_directives=directives
+        ),
+        HOST_ALIAS,
+    ],
+    cmdclass={"build_ext": Build},
+)

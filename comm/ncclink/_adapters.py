@@ -1,0 +1,25 @@
+"""The core's one door to the adapters, opened on first sight of another library's object."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+_HOOKS = {
+    "cupy": "ncclink.cupy._hooks",
+    "cupy_backends": "ncclink.cupy._hooks",
+    "cupyx": "ncclink.cupy._hooks",
+    "nccl": "ncclink.nccl4py._hooks",
+    "numpy": "ncclink._numpy",
+    "torch": "ncclink.torch._hooks",
+}
+
+
+def ask(hook_name: str, subject: object, *arguments: object) -> Any:
+    """Calls a hook of the adapter for `subject`'s library. None means that it does not apply."""
+    for cls in type(subject).__mro__:
+        module_name = _HOOKS.get(str(cls.__module__).partition(".")[0])
+        if module_name is not None:
+            module = importlib.import_module(module_name)
+            hook: Callable[..., Any] | None = getattr(module, hook_name, None)
+            return None if hook is None else hook(subject, *arguments)
+    return None

@@ -1,0 +1,26 @@
+from libc.stdint cimport int64_t
+
+from ._dtypes cimport DType
+
+cdef enum:
+    HOST = -1
+    ANY_DEVICE = -2  # device memory, with no way to tell whose
+    ROWS_UNREAD = -1
+
+cdef enum Flaw:
+    SOUND, STRIDED, CONJUGATE, NEGATIVE, NO_MEMORY
+
+cdef struct Array:
+    char* data
+    size_t size  # in elements
+    const DType* dtype  # NULL for a type that NCCL cannot carry
+    int64_t rows  # the length of axis 0
+    int device
+    Flaw flaw
+    bint read_only
+
+cdef class ArrayKind:
+    cdef int read(self, x, Array* array) except -1
+    cdef int needs_grad(self, x) except -1
+    cdef int own_stream(self, x, Array* array, size_t* stream) except -1
+    cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1

@@ -1,0 +1,51 @@
+"""What the core must know about one type of array."""
+
+
+class Unreadable(Exception):
+    """An array cannot describe itself. The message goes on from the argument's name."""
+
+
+cdef class ArrayKind:
+    """The C methods serve every call. Adapters override the Python ones, which serve few."""
+
+    contiguous_cure = "a C-contiguous copy of {}"
+
+    cdef int read(self, x, Array* array) except -1:
+        raise NotImplementedError
+
+    cdef int needs_grad(self, x) except -1:
+        return 0
+
+    cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
+        """Returns 0 if the array cannot tell."""
+        found = self.current_stream(x, array.device)
+        if found is None:
+            return 0
+        stream[0] = found
+        return 1
+
+    cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1:
+        """Whether we must keep `x` alive for work on a stream that the caller chose."""
+        return 1  # cheaper than asking whether that stream is the array's own
+
+    def current_stream(self, x, device):
+        return None
+
+    def shape(self, x):
+        return tuple(x.shape)
+
+    def strides(self, x):
+        return getattr(x, "strides", None)
+
+    def type_name(self, x):
+        return str(getattr(x, "dtype", "unknown"))
+
+    def empty(self, x, shape):
+        """A new array like `x`, or None if its library offers no way to make one."""
+        if not hasattr(x, "__array_namespace__"):
+            return None
+        return x.__array_namespace__().empty(shape, dtype=x.dtype, device=x.device)
+
+    def protect(self, x, stream):
+        """Keeps `x`'s memory from reuse until `stream` is done with it, or returns False."""
+        return False

@@ -1,0 +1,6 @@
+from ._array_kind cimport Array, ArrayKind
+
+cdef enum Use:
+    SHAPE_ONLY, INPUT, OUTPUT
+
+cdef ArrayKind read_array(str caller, str name, x, Use use, int device, Array* array)

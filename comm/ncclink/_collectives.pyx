@@ -1,0 +1,265 @@
+"""From arrays to a `Call`: the rules for sizes, results, overlap, reductions and streams."""
+
+from ._array_kind cimport HOST, ROWS_UNREAD, Array, ArrayKind
+from ._arrays cimport INPUT, OUTPUT, SHAPE_ONLY, Use, read_array
+from ._call cimport (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    GATHER,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+    SEND,
+    Call,
+)
+from ._cuda cimport LEGACY_STREAM
+from ._dtypes cimport BOOLEAN, COMPLEX, OPAQUE, DType
+from ._group cimport current_group
+from ._launch cimport check_float8_reduction, launch, read_rank
+from ._nccl cimport AVG, E4M3, MAX, MIN, PROD, SUM
+from ._streams cimport read_stream
+
+from ._arguments import show
+
+cdef dict REDUCTIONS = {"sum": SUM, "prod": PROD, "min": MIN, "max": MAX, "avg": AVG}
+cdef object SUM_NAME = "sum"
+
+
+cdef object collective(Handle handle, str caller, Operation operation, x, out, op, root, stream):
+    """`op` is None where the collective has none, and `root` is 0."""
+    cdef Call call
+    cdef Array source, target
+    cdef ArrayKind source_kind = None, target_kind = None
+    cdef size_t ranks = handle.size
+    cdef bint joins = operation == ALL_GATHER or operation == GATHER
+    cdef bint cuts = operation == REDUCE_SCATTER or operation == SCATTER
+    cdef bint reduces = operation in (ALL_REDUCE, REDUCE, REDUCE_SCATTER)
+    cdef bint rooted = operation in (BROADCAST, REDUCE, GATHER, SCATTER)
+    call.operation = operation
+    call.root = read_rank(caller, "root", root, handle.size) if rooted else 0
+    cdef bint off_root = rooted and call.root != handle.rank
+    cdef bint sends = not (off_root and (operation == BROADCAST or operation == SCATTER))
+    cdef bint receives = not off_root or not sends
+    cdef bint in_place = (out is None or out is x) and operation in (ALL_REDUCE, BROADCAST, REDUCE)
+    cdef bint allocates = out is None and receives and not in_place
+    cdef Use use = OUTPUT if in_place else INPUT if sends else SHAPE_ONLY
+
+    # Arrays that only the root writes are checked everywhere, so that all ranks raise together.
+    if x is not None or sends or out is None:
+        source_kind = read_array(caller, "x", x, use, handle.device, &source)
+        if cuts or operation == ALL_TO_ALL:
+            check_divisible(caller, x, source_kind, &source, ranks)
+    if in_place:
+        out, target = x, source
+    else:
+        if allocates:
+            out = allocate(caller, x, source_kind, ranks, joins, cuts)
+        if out is not None:
+            target_kind = read_array(caller, "out", out, OUTPUT, handle.device, &target)
+            if source_kind is None:
+                source = target
+                source.size *= ranks if cuts else 1
+            check_match(caller, &source, &target, ranks, joins, cuts)
+            if sends and receives:
+                check_overlap(caller, operation, &source, &target, handle.rank)
+
+    call.send = source.data if sends else target.data
+    call.recv = target.data if receives else source.data
+    call.type = source.dtype.nccl_type
+    call.count = source.size * source.dtype.parts
+    if cuts or operation == ALL_TO_ALL:
+        call.count //= ranks
+    call.op = SUM
+    if reduces:
+        read_reduction(handle, caller, op, source.dtype, &call)
+
+    if not (sends or in_place):
+        source_kind = None
+    if not receives:
+        target_kind = None
+    cdef bint hold = choose_stream(
+        handle, caller, &call, stream, x, source_kind, &source, out, target_kind, &target
+    )
+    if allocates and stream is not None:
+        wait_for_allocation(handle, call.stream, out, target_kind, &target)
+    launch(handle, caller, &call, x, out, hold)
+    return out if receives else None
+
+
+cdef int transfer(Handle handle, str caller, Operation operation, x, peer, stream) except -1:
+    cdef Call call
+    cdef Array array
+    cdef bint sends = operation == SEND
+    cdef ArrayKind kind = read_array(
+        caller, "x" if sends else "out", x, INPUT if sends else OUTPUT, handle.device, &array
+    )
+    call.root = read_rank(caller, "peer", peer, handle.size)
+    if call.root == handle.rank and current_group() is None:
+        raise ValueError(
+            f"{caller}: peer={call.root} is this rank itself; put the send and its recv in one "
+            "`with ncclink.group()` block"
+        )
+    call.operation, call.op, call.type = operation, SUM, array.dtype.nccl_type
+    call.send = call.recv = array.data
+    call.count = array.size * array.dtype.parts
+    cdef bint hold = choose_stream(handle, caller, &call, stream, x, kind, &array, None, None, NULL)
+    return launch(handle, caller, &call, x, None, hold)
+
+
+cdef int check_divisible(str caller, x, ArrayKind kind, Array* array, size_t ranks) except -1:
+    if array.rows != ROWS_UNREAD and array.rows > 0 and array.rows % ranks == 0:
+        return 0
+    shape = kind.shape(x)
+    if not shape or shape[0] % ranks:
+        raise ValueError(
+            f"{caller}: x has shape {shape}, which cannot be cut into {ranks} parts along axis 0; "
+            f"make that axis a multiple of {ranks}"
+        )
+    return 0
+
+
+cdef object allocate(str caller, x, ArrayKind kind, size_t ranks, bint joins, bint cuts):
+    shape = kind.shape(x)
+    if joins:
+        shape = (shape[0] * ranks, *shape[1:]) if shape else (ranks,)
+    elif cuts:
+        shape = (shape[0] // ranks, *shape[1:])
+    out = kind.empty(x, shape)
+    if out is None:
+        raise TypeError(
+            f"{caller}: x is {show(x)}, whose library offers no way to allocate the result; pass "
+            f"out= of shape {shape}"
+        )
+    return out
+
+
+cdef int check_match(
+    str caller, Array* source, Array* target, size_t ranks, bint joins, bint cuts
+) except -1:
+    if target.dtype != source.dtype:
+        raise TypeError(
+            f"{caller}: out has the type {target.dtype.name.decode()}, but x has "
+            f"{source.dtype.name.decode()}; pass arrays of one type"
+        )
+    cdef size_t size = source.size
+    cdef size_t expected = size * ranks if joins else size // ranks if cuts else size
+    if target.size != expected:
+        raise ValueError(
+            f"{caller}: out has {target.size} elements, but x has {size} and there are {ranks} "
+            f"ranks; pass an out of size {expected}"
+        )
+    return 0
+
+
+cdef int check_overlap(
+    str caller, Operation operation, Array* source, Array* target, int rank
+) except -1:
+    cdef size_t sent = source.size * source.dtype.itemsize
+    cdef size_t received = target.size * target.dtype.itemsize
+    if not sent or source.data + sent <= target.data or target.data + received <= source.data:
+        return 0
+    if operation == ALL_TO_ALL:
+        cure = "it cannot work in place, so pass separate arrays"
+    elif operation == ALL_GATHER or operation == GATHER:
+        if source.data == target.data + rank * sent:
+            return 0
+        cure = f"pass separate arrays, or make x exactly part {rank} of out"
+    elif operation == REDUCE_SCATTER or operation == SCATTER:
+        if target.data == source.data + rank * received:
+            return 0
+        cure = f"pass separate arrays, or make out exactly part {rank} of x"
+    else:
+        if source.data == target.data:
+            return 0
+        cure = "pass separate arrays, or the same one"
+    raise ValueError(
+        f"{caller}: x and out overlap (out starts {target.data - source.data} bytes from x); {cure}"
+    )
+
+
+cdef inline int read_reduction(
+    Handle handle, str caller, op, const DType* dtype, Call* call
+) except -1:
+    if op is not SUM_NAME:
+        code = REDUCTIONS.get(op) if isinstance(op, str) else None
+        if code is None:
+            raise (ValueError if isinstance(op, str) else TypeError)(
+                f"{caller}: op={show(op)} is not a reduction; pass 'sum', 'prod', 'min', 'max' or "
+                "'avg'"
+            )
+        call.op = code
+    if dtype.family == BOOLEAN:
+        if call.op == AVG:
+            refuse_reduction(caller, op, dtype, "convert it to a float type")
+        call.op = MAX if call.op == SUM or call.op == MAX else MIN  # keeps every byte 0 or 1
+    elif dtype.family == COMPLEX:
+        if call.op != SUM and call.op != AVG:
+            refuse_reduction(caller, op, dtype, "use 'sum' or 'avg'")
+    elif dtype.family == OPAQUE:
+        refuse_reduction(caller, op, dtype, "convert it to a 32-bit type")
+    elif call.type >= E4M3:
+        check_float8_reduction(handle, caller, call)
+    return 0
+
+
+cdef int refuse_reduction(str caller, op, const DType* dtype, str cure) except -1:
+    raise ValueError(
+        f"{caller}: NCCL cannot compute op={op!r} for x of type {dtype.name.decode()}; {cure}"
+    )
+
+
+cdef inline bint same_stream(size_t first, size_t second) noexcept:
+    return first == second or (first <= LEGACY_STREAM and second <= LEGACY_STREAM)
+
+
+cdef inline int choose_stream(
+    Handle handle, str caller, Call* call, stream,
+    x, ArrayKind source_kind, Array* source, out, ArrayKind target_kind, Array* target,
+) except -1:
+    """Sets the call's stream, and returns whether we must hold the arrays until it is done.
+
+    An array whose kind is None takes no part.
+    """
+    cdef bint source_counts = source_kind is not None and source.device != HOST
+    cdef bint target_counts = target_kind is not None and target.device != HOST
+    cdef bint hold = False
+    cdef size_t other = 0
+    call.stream, call.on_stream = 0, source_counts or target_counts
+    if stream is not None:
+        read_stream(caller, stream, handle.device, &call.stream)
+        if source_counts:
+            hold = source_kind.must_hold(x, source, stream, call.stream)
+        if target_counts:
+            hold |= target_kind.must_hold(out, target, stream, call.stream)
+        return hold
+    if source_counts and not source_kind.own_stream(x, source, &call.stream):
+        ask_for_stream(caller, x)
+    if target_counts:
+        if not target_kind.own_stream(out, target, &other):
+            ask_for_stream(caller, out)
+        if source_counts and not same_stream(call.stream, other):
+            raise ValueError(
+                f"{caller}: x is on stream {call.stream:#x}, but out is on stream {other:#x}; "
+                "order the two, and pass stream="
+            )
+        call.stream = other
+    return False
+
+
+cdef int ask_for_stream(str caller, array) except -1:
+    raise ValueError(
+        f"{caller}: {show(array)} cannot tell which stream it is on here; pass stream="
+    )
+
+
+cdef int wait_for_allocation(
+    Handle handle, size_t stream, out, ArrayKind kind, Array* array
+) except -1:
+    """A pool hands out memory that earlier work on the current stream may still be using."""
+    cdef size_t own = 0
+    if handle.gpu is not None and array.device != HOST and kind.own_stream(out, array, &own):
+        if not same_stream(own, stream):
+            handle.gpu.order(own, stream)
+    return 0

@@ -1,0 +1,233 @@
+"""`Communicator`: the public face of a handle."""
+
+cimport cython
+
+from ._call cimport (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    BROADCAST,
+    GATHER,
+    RECV,
+    REDUCE,
+    REDUCE_SCATTER,
+    SCATTER,
+    SEND,
+)
+from ._collectives cimport collective, transfer
+from ._handle cimport Handle
+
+from . import _adapters, _arguments, _launch, _lifecycle
+from ._errors import ClosedError
+from ._group import refuse_inside_group
+from ._store import StoreExchange
+from ._waiting import Deadline
+
+
+def wrap(Handle handle not None, bint owns, lender=None):
+    """A view of `handle`. Exactly one view of a handle that we created `owns` it."""
+    cdef Communicator comm = Communicator.__new__(Communicator)
+    comm.handle, comm.owns, comm.lender = handle, owns, lender
+    comm.size, comm.rank, comm.device = handle.size, handle.rank, handle.device
+    return comm
+
+
+def open_handle(comm, str caller):
+    """The handle behind a usable communicator."""
+    if not isinstance(comm, Communicator):
+        raise TypeError(
+            f"{caller}: comm must be an ncclink.Communicator, not {_arguments.show(comm)}; "
+            "ncclink.borrow makes one from another library's"
+        )
+    return (<Communicator>comm).open(caller)
+
+
+@cython.final
+cdef class Communicator:
+    """An NCCL communicator, our own or borrowed. Every call is checked before it reaches NCCL."""
+
+    cdef object __weakref__
+    cdef Handle handle  # None once a borrowed communicator is detached
+    cdef object lender
+    cdef bint owns
+    cdef readonly int size
+    """The number of ranks."""
+    cdef readonly int rank
+    """This rank."""
+    cdef readonly int device
+    """The index of the GPU."""
+
+    def __init__(self):
+        raise TypeError(
+            "use Communicator.create, from_store or from_process_group, ncclink.init or "
+            "ncclink.borrow"
+        )
+
+    @staticmethod
+    def create(size, rank, uid, *, config=None, device=None, timeout=None):
+        """Joins the `size` ranks that share `uid`."""
+        size, rank = _arguments.size_and_rank("create", size, rank)
+        uid = _arguments.unique_id_bytes("create", uid)
+        return wrap(
+            _lifecycle.create("create", size, rank, lambda _: uid, config, device, timeout), True
+        )
+
+    @staticmethod
+    def from_store(store, size, rank, *, name="default", config=None, device=None, timeout=None):
+        """Joins the `size` ranks that meet under `name` in a key-value store."""
+        caller = "from_store"
+        size, rank = _arguments.size_and_rank(caller, size, rank)
+        exchange = StoreExchange(caller, store, size, rank, name)
+        return wrap(_lifecycle.create(caller, size, rank, exchange, config, device, timeout), True)
+
+    @staticmethod
+    def from_process_group(pg, *, config=None, device=None, timeout=None):
+        """Creates a new communicator over the ranks of a torch process group of any backend."""
+        caller = "from_process_group"
+        found = _adapters.ask("group_members", pg)
+        if found is None:
+            raise TypeError(
+                f"{caller}: pg must be a torch ProcessGroup that this rank belongs to, not "
+                f"{_arguments.show(pg)}; the default group is torch.distributed.group.WORLD"
+            )
+        store, size, rank = found
+        exchange = StoreExchange(caller, store, size, rank, caller)
+        return wrap(_lifecycle.create(caller, size, rank, exchange, config, device, timeout), True)
+
+    @staticmethod
+    def from_ptr(address, owner=None):
+        """Borrows the `ncclComm_t` at `address`, which `owner` must keep alive."""
+        return wrap(_lifecycle.adopt("from_ptr", address, None), False, owner)
+
+    cdef inline Handle attached(self, str caller):
+        cdef Handle handle = self.handle
+        if handle is None:
+            raise ClosedError(f"{caller}: this borrowed communicator is closed; borrow it again")
+        if handle.refusal is not None:
+            handle.require_open(caller)
+        return handle
+
+    cdef Handle open(self, str caller):
+        cdef Handle handle = self.attached(caller)
+        handle.require_open(caller)
+        return handle
+
+    @property
+    def closed(self):
+        """Whether this object was closed, or the handle's owner has destroyed it."""
+        return self.handle is None or self.handle.is_closed()
+
+    def unsafe_get_ptr(self):
+        """The `ncclComm_t`, valid until its owner closes it."""
+        return self.open("unsafe_get_ptr").pointer
+
+    def all_reduce(self, x, out=None, *, op="sum", stream=None):
+        """Reduces `x` over all ranks, in place without `out`."""
+        cdef str caller = "all_reduce"
+        return collective(self.attached(caller), caller, ALL_REDUCE, x, out, op, 0, stream)
+
+    def broadcast(self, x, out=None, *, root, stream=None):
+        """Copies the root's `x` to every rank, in place without `out`."""
+        cdef str caller = "broadcast"
+        return collective(self.attached(caller), caller, BROADCAST, x, out, None, root, stream)
+
+    def reduce(self, x, out=None, *, root, op="sum", stream=None):
+        """Reduces `x` onto the root, in place without `out`. The others get None."""
+        cdef str caller = "reduce"
+        return collective(self.attached(caller), caller, REDUCE, x, out, op, root, stream)
+
+    def all_gather(self, x, out=None, *, stream=None):
+        """Joins every rank's `x` along axis 0."""
+        cdef str caller = "all_gather"
+        return collective(self.attached(caller), caller, ALL_GATHER, x, out, None, 0, stream)
+
+    def reduce_scatter(self, x, out=None, *, op="sum", stream=None):
+        """Reduces `x`, cuts it along axis 0, and gives each rank its part."""
+        cdef str caller = "reduce_scatter"
+        return collective(self.attached(caller), caller, REDUCE_SCATTER, x, out, op, 0, stream)
+
+    def all_to_all(self, x, out=None, *, stream=None):
+        """Cuts `x` along axis 0, sends part i to rank i, and joins the parts that arrive."""
+        cdef str caller = "all_to_all"
+        return collective(self.attached(caller), caller, ALL_TO_ALL, x, out, None, 0, stream)
+
+    def gather(self, x, out=None, *, root, stream=None):
+        """Joins every rank's `x` along axis 0 on the root. The others get None."""
+        cdef str caller = "gather"
+        return collective(self.attached(caller), caller, GATHER, x, out, None, root, stream)
+
+    def scatter(self, x, out=None, *, root, stream=None):
+        """Cuts the root's `x` along axis 0, and gives each rank its part."""
+        cdef str caller = "scatter"
+        return collective(self.attached(caller), caller, SCATTER, x, out, None, root, stream)
+
+    def send(self, x, peer, *, stream=None):
+        """Sends `x` to rank `peer`."""
+        transfer(self.attached("send"), "send", SEND, x, peer, stream)
+
+    def recv(self, out, peer, *, stream=None):
+        """Receives into `out` from rank `peer`, and returns it."""
+        transfer(self.attached("recv"), "recv", RECV, out, peer, stream)
+        return out
+
+    def barrier(self, *, stream=None):
+        """Blocks the host until every rank has called it and this rank's issued work is done."""
+        cdef Handle handle = self.open("barrier")
+        refuse_inside_group("barrier")
+        _launch.barrier(handle, stream, Deadline("barrier", handle.timeout))
+
+    def synchronize(self, timeout=None):
+        """Waits for the work issued on every stream, and raises NCCL's asynchronous error."""
+        cdef Handle handle = self.open("synchronize")
+        refuse_inside_group("synchronize")
+        handle.synchronize(Deadline("synchronize", timeout, handle.timeout))
+
+    def split(self, color, key=None, *, config=None, timeout=None):
+        """A new communicator for the ranks of one color, ordered by key. None for color None."""
+        child = _lifecycle.split(self.open("split"), color, key, config, timeout)
+        return None if child is None else wrap(child, True)
+
+    def close(self, timeout=None):
+        """Waits for issued work and destroys the handle. A borrowed one is only detached."""
+        cdef Handle handle = self.handle
+        if self.owns:
+            if not handle.closed:
+                _lifecycle.close(handle, timeout)
+        elif handle is not None:
+            Deadline("close", timeout)  # refuses the same bad timeouts as an owner does
+            self.detach()
+
+    def abort(self):
+        """Stops running work and frees the handle. A borrowed one is only detached."""
+        if self.owns:
+            _lifecycle.abort(self.handle)
+        elif self.handle is not None:
+            self.detach()
+
+    cdef int detach(self) except -1:
+        if self.handle.lock.depth:
+            # Letting go of the lender could destroy the handle under a call or an open group.
+            self.handle.lenders_in_use.append(self.lender)
+        self.handle = self.lender = None
+        return 0
+
+    def __enter__(self):
+        self.open("with")
+        return self
+
+    def __exit__(self, error_type, error, traceback):
+        if error_type is not None or (self.owns and self.handle.refusal is not None):
+            self.abort()
+            return
+        try:
+            self.close()
+        except BaseException:
+            self.abort()
+            raise
+
+    def __reduce__(self):
+        raise TypeError("a Communicator cannot be pickled or copied; each process creates its own")
+
+    def __repr__(self):
+        state = "closed" if self.closed else "owned" if self.owns else "borrowed"
+        return f"<Communicator rank {self.rank} of {self.size}, device {self.device}, {state}>"

@@ -1,0 +1,52 @@
+"""The checks on a config that need to know the NCCL."""
+
+from ._config import Config
+from ._effective import CONFIG, DEFAULT, Setting, effective_settings
+from ._errors import UnsupportedError, warn
+from ._fields import FIELDS, VALUE_SINCE
+from ._versions import format_version
+
+_MOST_RMA_CONTEXTS = 65536
+
+
+def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str, Setting]]:
+    """A private copy that this NCCL will accept whole, and what NCCL will make of it."""
+    copy = Config() if config is None else Config.view(config).copy()
+    fields = copy.to_dict()
+    for name, value in fields.items():
+        needed = VALUE_SINCE.get((name, value), FIELDS[name].since)
+        if version < needed:
+            raise UnsupportedError(
+                f"{caller}: config field {name}={value!r} needs NCCL {format_version(needed)}, "
+                f"but {format_version(version)} is loaded; leave it unset, or upgrade NCCL"
+            )
+    _check_combinations(caller, copy)
+
+    settings = effective_settings(fields, version)
+    for name, value in fields.items():
+        used, source = settings[name]
+        if source not in (CONFIG, DEFAULT) and used != value:
+            warn(
+                f"{caller}: config field {name}={value!r} is overridden by {source}, so NCCL "
+                f"will use {used!r}; unset the variable for the config to apply"
+            )
+    return copy, settings
+
+
+def _check_combinations(caller: str, config: Config) -> None:
+    if config.min_ctas is not None:
+        if config.max_ctas is None:
+            raise ValueError(
+                f"{caller}: config field min_ctas={config.min_ctas} needs max_ctas too, because "
+                "NCCL compares them before it applies defaults; set max_ctas"
+            )
+        if config.min_ctas > config.max_ctas:
+            raise ValueError(
+                f"{caller}: config field min_ctas={config.min_ctas} is above "
+                f"max_ctas={config.max_ctas}; lower one or raise the other"
+            )
+    if (config.num_rma_ctx or 0) > _MOST_RMA_CONTEXTS:
+        raise ValueError(
+            f"{caller}: config field num_rma_ctx={config.num_rma_ctx} could make NCCL end the "
+            f"process as it allocates; pass at most {_MOST_RMA_CONTEXTS}"
+        )

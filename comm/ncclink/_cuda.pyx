@@ -1,0 +1,213 @@
+"""The few CUDA calls that ncclink makes.
+
+They go to the driver, which every GPU machine has and on which every CUDA runtime in the process
+sits: a runtime's current device is the device of the driver's current context.
+"""
+
+cimport cython
+from libc.string cimport memcpy
+from posix.dlfcn cimport dlsym
+
+from . import _linker
+from ._errors import Error
+
+cdef enum:
+    NOT_READY = 600
+    EVENT_WITHOUT_TIMING = 2
+    STREAM_NON_BLOCKING = 1
+    COMPUTE_CAPABILITY_MAJOR = 75
+    POINTER_MEMORY_TYPE = 2
+    POINTER_DEVICE = 9
+    HOST_MEMORY = 1
+
+cdef struct Driver:
+    int (*init)(unsigned) noexcept nogil
+    int (*error_name)(int, const char**) noexcept nogil
+    int (*device_count)(int*) noexcept nogil
+    int (*device_attribute)(int*, int, int) noexcept nogil
+    int (*retain_context)(void**, int) noexcept nogil
+    int (*get_context)(void**) noexcept nogil
+    int (*set_context)(void*) noexcept nogil
+    int (*context_device)(int*) noexcept nogil
+    int (*create_event)(void**, unsigned) noexcept nogil
+    int (*record_event)(void*, void*) noexcept nogil
+    int (*query_event)(void*) noexcept nogil
+    int (*create_stream)(void**, unsigned) noexcept nogil
+    int (*wait_event)(void*, void*, unsigned) noexcept nogil
+    int (*is_capturing)(void*, int*) noexcept nogil
+    int (*allocate)(size_t*, size_t) noexcept nogil
+    int (*pointer_attribute)(void*, int, size_t) noexcept nogil
+
+cdef Driver driver
+cdef int gpus = 0
+cdef dict devices = {}
+
+
+cdef bint bind(size_t library, void* slot, const char* name) noexcept:
+    cdef void* function = dlsym(<void*>library, name)
+    memcpy(slot, &function, sizeof(function))
+    return function != NULL
+
+
+cdef bint bind_all(size_t library) noexcept:
+    return (
+        bind(library, &driver.init, b"cuInit")
+        and bind(library, &driver.error_name, b"cuGetErrorName")
+        and bind(library, &driver.device_count, b"cuDeviceGetCount")
+        and bind(library, &driver.device_attribute, b"cuDeviceGetAttribute")
+        and bind(library, &driver.retain_context, b"cuDevicePrimaryCtxRetain")
+        and bind(library, &driver.get_context, b"cuCtxGetCurrent")
+        and bind(library, &driver.set_context, b"cuCtxSetCurrent")
+        and bind(library, &driver.context_device, b"cuCtxGetDevice")
+        and bind(library, &driver.create_event, b"cuEventCreate")
+        and bind(library, &driver.record_event, b"cuEventRecord")
+        and bind(library, &driver.query_event, b"cuEventQuery")
+        and bind(library, &driver.create_stream, b"cuStreamCreate")
+        and bind(library, &driver.wait_event, b"cuStreamWaitEvent")
+        and bind(library, &driver.is_capturing, b"cuStreamIsCapturing")
+        and bind(library, &driver.allocate, b"cuMemAlloc_v2")
+        and bind(library, &driver.pointer_attribute, b"cuPointerGetAttribute")
+    )
+
+
+cdef int check(int result, str action) except -1:
+    if result == 0:
+        return 0
+    cdef const char* name = NULL
+    driver.error_name(result, &name)
+    raise Error(f"CUDA could not {action}: {name.decode() if name != NULL else result}")
+
+
+def device_count(bint load=True):
+    """The number of GPUs: 0 with no driver. With `load=False`, only a loaded driver counts."""
+    global gpus
+    cdef int count = 0
+    if gpus:
+        return gpus
+    try:
+        library = (_linker.open_library if load else _linker.loaded_library)("libcuda.so.1")
+    except OSError:
+        return 0
+    if library and bind_all(library):
+        with nogil:
+            if driver.init(0) == 0:
+                driver.device_count(&count)
+        gpus = count
+    return gpus
+
+
+def current_device():
+    cdef int index = 0
+    return index if gpus and driver.context_device(&index) == 0 else 0
+
+
+def locate_pointer(size_t pointer):
+    """The GPU that holds this memory, -1 for host memory, or None with no driver to ask."""
+    cdef int memory_type = HOST_MEMORY, index = -1
+    if not gpus:
+        return None
+    if driver.pointer_attribute(&memory_type, POINTER_MEMORY_TYPE, pointer) == 0:
+        if memory_type != HOST_MEMORY:
+            driver.pointer_attribute(&index, POINTER_DEVICE, pointer)
+    return index
+
+
+def open_device(int index):
+    """The GPU with this index, or None where there are no GPUs."""
+    if not gpus:
+        return None
+    if index in devices:
+        return devices[index]
+    cdef Device device = Device()
+    device.index = index
+    device.spare_events = []
+    device.spare_scratch = []
+    with nogil:
+        result = driver.retain_context(&device.context, index)
+    check(result, f"open device {index}")
+    check(
+        driver.device_attribute(&device.compute_major, COMPUTE_CAPABILITY_MAJOR, index),
+        f"describe device {index}",
+    )
+    return devices.setdefault(index, device)
+
+
+@cython.final
+cdef class Device:
+    """One GPU. What it lends is pooled and never freed, since freeing can wait for the GPU."""
+
+    def make_current(self):
+        check(driver.set_context(self.context), f"make device {self.index} current")
+
+    cdef void* enter(self) noexcept:
+        """Makes this device current, and returns what `leave` needs to undo that."""
+        cdef void* previous = NULL
+        driver.get_context(&previous)
+        if previous != self.context:
+            driver.set_context(self.context)
+        return previous
+
+    cdef void leave(self, void* previous) noexcept:
+        if previous != self.context:
+            driver.set_context(previous)
+
+    cdef void* take_event(self) except NULL:
+        cdef void* event = NULL
+        if self.spare_events:
+            return <void*><size_t>self.spare_events.pop()
+        check(driver.create_event(&event, EVENT_WITHOUT_TIMING), "create an event")
+        return event
+
+    cdef int return_event(self, void* event) except -1:
+        self.spare_events.append(<size_t>event)
+        return 0
+
+    cdef int order(self, size_t first, size_t then) except -1:
+        """Makes stream `then` wait for what stream `first` holds now."""
+        cdef void* event
+        cdef void* previous = self.enter()
+        try:
+            event = self.take_event()
+            record(event, first)
+            check(driver.wait_event(<void*>then, event, 0), "order two streams")
+            self.return_event(event)
+        finally:
+            self.leave(previous)
+        return 0
+
+    def take_scratch(self):
+        """A private stream and a few bytes of device memory, as (stream, pointer)."""
+        cdef void* stream = NULL
+        cdef size_t pointer = 0
+        if self.spare_scratch:
+            return self.spare_scratch.pop()
+        cdef void* previous = self.enter()
+        with nogil:
+            result = driver.create_stream(&stream, STREAM_NON_BLOCKING)
+            if result == 0:
+                result = driver.allocate(&pointer, 8)
+        self.leave(previous)
+        check(result, "prepare a barrier")
+        return <size_t>stream, pointer
+
+    def return_scratch(self, scratch):
+        self.spare_scratch.append(scratch)
+
+
+cdef int record(void* event, size_t stream) except -1:
+    return check(driver.record_event(event, <void*>stream), "record an event")
+
+
+cdef int has_happened(void* event) except -1:
+    cdef int result = driver.query_event(event)
+    if result == NOT_READY:
+        return 0
+    check(result, "finish the work on a stream")
+    return 1
+
+
+cdef int is_capturing(size_t stream) except -1:
+    cdef int status = 0
+    if stream > LEGACY_STREAM:
+        check(driver.is_capturing(<void*>stream, &status), "use the stream")
+    return status != 0

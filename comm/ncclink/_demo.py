@@ -1,0 +1,88 @@
+"""`ncclink demo`: one config and one communicator, used through ncclink and through CuPy."""
+
+import importlib
+import os
+from functools import partial
+from typing import Any
+
+import ncclink
+
+from . import _cuda, testing
+
+_VALUES = (1.0, 2.0, 3.0, 4.0)
+_ALLOWS_SHARED_GPU = (2, 30, 3)
+
+
+def _allocate(values: list[float], on_gpu: bool) -> tuple[Any, Any]:
+    """A CuPy array, and a function that reads it. Copies only, so no CUDA compiler is needed."""
+    import cupy
+    import numpy
+
+    host = numpy.array(values, numpy.float32)
+    if on_gpu:
+        array = cupy.asarray(host)
+        return array, lambda: array.get().tolist()
+    memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, device_id=0)
+    return cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0)), host.tolist
+
+
+def _one_rank(on_gpu: bool) -> dict[str, Any]:
+    config = ncclink.Config(min_ctas=2, max_ctas=8)
+    with ncclink.init(config=config, device=None if on_gpu else 0, timeout=120) as comm:
+        lent = ncclink.cupy.as_communicator(comm)
+        import cupy.cuda.nccl
+
+        array, read = _allocate([value * (comm.rank + 1) for value in _VALUES], on_gpu)
+        report = {"config": config, "start": read(), "shared": lent.comm == comm.unsafe_get_ptr()}
+        stream = cupy.cuda.Stream.null
+
+        comm.all_reduce(array, stream=stream)
+        comm.synchronize()
+        report["ncclink"] = read()
+
+        pointer, nccl = array.data.ptr, cupy.cuda.nccl
+        lent.allReduce(pointer, pointer, array.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr)
+        comm.synchronize()
+        report["CuPy"] = read()
+    return report
+
+
+def _choose_engine() -> tuple[bool, int, dict[str, str]]:
+    """Says what will run, and returns (on GPUs, ranks, extra environment)."""
+    chosen = os.environ.get("NCCLINK_LIBRARY", "")
+    gpus = 0 if chosen == "host" else _cuda.device_count()
+    if not gpus:
+        reason = "NCCLINK_LIBRARY=host" if chosen == "host" else "No GPU found"
+        print(f"{reason}: using ncclink's host library in place of NCCL.")
+        return False, 2, {}
+    library = ncclink.library_info()
+    print(f"Using NCCL {'.'.join(map(str, library.version))} at {library.path}, on {gpus} GPU(s).")
+    if gpus > 1:
+        return True, 2, {}
+    if library.version >= _ALLOWS_SHARED_GPU:
+        return True, 2, {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
+    print("This NCCL allows one rank on each GPU, so one rank runs.")
+    return True, 1, {}
+
+
+def show_and_check(reports: list[dict[str, Any]]) -> bool:
+    ranks = len(reports)
+    total = [value * ranks * (ranks + 1) / 2 for value in _VALUES]
+    expected = {"shared": True, "ncclink": total, "CuPy": [value * ranks for value in total]}
+    correct = True
+    for rank, report in enumerate(reports):
+        print(f"rank {rank}: created from {report['config']!r}, holding {report['start']}")
+        for step, wanted in expected.items():
+            label = "CuPy has our handle" if step == "shared" else f"all-reduce through {step}"
+            verdict = "ok" if report[step] == wanted else f"WRONG, expected {wanted}"
+            print(f"  {label}: {report[step]} {verdict}")
+            correct &= report[step] == wanted
+    print("All results are correct." if correct else "Some results are WRONG.")
+    return correct
+
+
+def main() -> int:
+    importlib.import_module("ncclink.cupy")  # says what to install, before any rank starts
+    on_gpu, ranks, environment = _choose_engine()
+    reports = testing.run(partial(_one_rank, on_gpu), ranks, 300, host=not on_gpu, env=environment)
+    return 0 if show_and_check(reports) else 1

@@ -1,0 +1,185 @@
+"""Arrays read through DLPack: its C exchange API, which torch has, and its capsules."""
+
+from cpython.object cimport PyObject
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+from ._array_kind cimport (
+    CONJUGATE,
+    HOST,
+    NEGATIVE,
+    NO_MEMORY,
+    SOUND,
+    STRIDED,
+    Array,
+    ArrayKind,
+)
+from ._dtypes cimport COMPLEX, from_dlpack
+
+from ._array_kind import Unreadable
+
+
+cdef extern from *:
+    """
+    #define read_descriptor(getter, x) Py_TYPE(getter)->tp_descr_get(getter, x, NULL)
+    """
+    object read_descriptor(object getter, object x)
+
+cdef enum:
+    DL_CPU = 1
+    DL_CUDA = 2
+    DL_CUDA_HOST = 3
+    DL_CUDA_MANAGED = 13
+    DL_READ_ONLY = 1
+    DL_IS_COPIED = 2
+
+cdef struct DLTensor:
+    char* data
+    int32_t device_type
+    int32_t device_id
+    int32_t ndim
+    uint8_t code
+    uint8_t bits
+    uint16_t lanes
+    int64_t* shape
+    int64_t* strides
+    uint64_t byte_offset
+
+cdef struct DLManagedTensorVersioned:
+    uint32_t major
+    uint32_t minor
+    void* manager
+    void* deleter
+    uint64_t flags
+    DLTensor tensor
+
+cdef struct ExchangeApi:
+    uint32_t major
+    uint32_t minor
+    ExchangeApi* previous
+    void* unused[3]
+    int (*describe)(PyObject*, DLTensor*) except -1
+    int (*current_stream)(int32_t, int32_t, size_t*) except -1
+
+# A view of no memory has its offset for an address. No offset is this large, and real memory
+# seldom lies below it, so the test that tells them apart is seldom paid for.
+cdef size_t LARGEST_OFFSET = (<size_t>1) << 40
+
+
+cdef inline int convert(DLTensor* tensor, Array* array) except -1:
+    if tensor.device_type == DL_CUDA or tensor.device_type == DL_CUDA_MANAGED:
+        array.device = tensor.device_id
+    elif tensor.device_type == DL_CPU or tensor.device_type == DL_CUDA_HOST:
+        array.device = HOST
+    else:
+        raise Unreadable(f"is on a device of DLPack type {tensor.device_type}; pass a CUDA array")
+    cdef int64_t size = 1
+    cdef int axis
+    cdef bint strided = False
+    for axis in range(tensor.ndim - 1, -1, -1):
+        if tensor.shape[axis] != 1 and tensor.strides != NULL and tensor.strides[axis] != size:
+            strided = True
+        size *= tensor.shape[axis]
+    array.data = tensor.data + tensor.byte_offset if tensor.data != NULL else NULL
+    array.size = size
+    array.dtype = from_dlpack(tensor.code, tensor.bits) if tensor.lanes == 1 else NULL
+    array.rows = tensor.shape[0] if tensor.ndim else 0
+    array.flaw = STRIDED if strided and size else SOUND
+    array.read_only = False
+    return 0
+
+
+cdef class TensorKind(ArrayKind):
+    """Tensors with the exchange API and torch's lazy flags, of which DLPack says nothing."""
+
+    cdef ExchangeApi* api
+    cdef object is_neg, is_conj, requires_grad, is_grad_enabled
+
+    def __init__(self, tensor_type, is_grad_enabled):
+        self.api = <ExchangeApi*>PyCapsule_GetPointer(
+            tensor_type.__dlpack_c_exchange_api__, b"dlpack_exchange_api"
+        )
+        while self.api != NULL and self.api.major != 1:
+            self.api = self.api.previous
+        if self.api == NULL or self.api.describe == NULL:
+            raise TypeError(f"{tensor_type} offers no version 1 of DLPack's exchange API")
+        # Descriptors, looked up once: a tensor's class has a long list of bases to search.
+        self.is_neg = tensor_type.is_neg
+        self.is_conj = tensor_type.is_conj
+        self.requires_grad = tensor_type.requires_grad
+        self.is_grad_enabled = is_grad_enabled
+
+    cdef int read(self, x, Array* array) except -1:
+        cdef DLTensor tensor
+        try:
+            self.api.describe(<PyObject*>x, &tensor)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            raise Unreadable(f"has no plain memory ({reason}); pass a dense CUDA tensor") from None
+        convert(&tensor, array)
+        if array.dtype == NULL:
+            return 0
+        if <size_t>array.data < LARGEST_OFFSET and array.size:
+            if <size_t>array.data == x.storage_offset() * array.dtype.itemsize:
+                array.flaw = NO_MEMORY
+                return 0
+        if self.is_neg(x) is True:
+            array.flaw = NEGATIVE
+        elif array.dtype.family == COMPLEX and self.is_conj(x) is True:
+            array.flaw = CONJUGATE
+        return 0
+
+    cdef int needs_grad(self, x) except -1:
+        return read_descriptor(self.requires_grad, x) is True and self.is_grad_enabled() is True
+
+    cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
+        self.api.current_stream(DL_CUDA, array.device, stream)
+        return 1
+
+    cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1:
+        cdef size_t own = 0
+        self.own_stream(x, array, &own)
+        return own != pointer and not self.protect(x, stream)
+
+
+cdef class CapsuleKind(ArrayKind):
+    """Anything with `__dlpack__`. The capsule is only read: the array keeps its own memory."""
+
+    cdef int read(self, x, Array* array) except -1:
+        cdef uint64_t flags = 0
+        capsule = export(x)
+        convert(tensor_in(capsule, &flags), array)
+        if flags & DL_IS_COPIED:
+            raise Unreadable("can only export a copy of itself; pass an array with plain memory")
+        array.read_only = flags & DL_READ_ONLY
+        return 0
+
+    def shape(self, x):
+        cdef uint64_t flags
+        capsule = export(x)
+        cdef DLTensor* tensor = tensor_in(capsule, &flags)
+        return tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
+
+
+cdef object export(x):
+    try:
+        # stream=-1 asks for no synchronisation: stream= does not wait for the array's own.
+        options = {"stream": -1} if x.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED) else {}
+        try:
+            return x.__dlpack__(max_version=(1, 0), copy=False, **options)
+        except TypeError:
+            return x.__dlpack__(**options)
+    except Exception as error:
+        raise Unreadable(f"refused DLPack export ({error}); pass a plain array") from error
+
+
+cdef DLTensor* tensor_in(capsule, uint64_t* flags) except NULL:
+    cdef DLManagedTensorVersioned* managed
+    if PyCapsule_IsValid(capsule, b"dltensor"):
+        return <DLTensor*>PyCapsule_GetPointer(capsule, b"dltensor")
+    if PyCapsule_IsValid(capsule, b"dltensor_versioned"):
+        managed = <DLManagedTensorVersioned*>PyCapsule_GetPointer(capsule, b"dltensor_versioned")
+        if managed.major == 1:
+            flags[0] = managed.flags
+            return &managed.tensor
+    raise Unreadable("gave no DLPack 1 capsule from __dlpack__; pass a plain array")

@@ -1,0 +1,64 @@
+"""The exceptions, and how warnings reach the user's own line."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+from typing import Any
+
+_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+class Error(RuntimeError):
+    """The base of every ncclink error."""
+
+    __module__ = "ncclink"
+
+
+class NcclError(Error):
+    """NCCL returned an error. `code` is its `ncclResult_t`."""
+
+    __module__ = "ncclink"
+
+    def __init__(self, code: int, message: str) -> None:
+        RuntimeError.__init__(self, message)
+        self.code = code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, str(self)), self.__dict__
+
+
+class ClosedError(Error):
+    """The communicator can no longer be used from here."""
+
+    __module__ = "ncclink"
+
+
+class UnsupportedError(Error):
+    """The NCCL, the GPU or the other library lacks what was asked for."""
+
+    __module__ = "ncclink"
+
+
+class LibraryError(Error):
+    """A library is missing or unusable, or two copies of NCCL would meet."""
+
+    __module__ = "ncclink"
+
+
+class MissingPackageError(LibraryError, ImportError):
+    """An adapter's package is not installed."""
+
+
+def missing_package(adapter: str, package: str, install: str) -> MissingPackageError:
+    return MissingPackageError(
+        f"ncclink.{adapter} needs {package}, which cannot be imported; install {install}"
+    )
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

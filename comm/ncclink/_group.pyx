@@ -1,0 +1,188 @@
+"""`group()`: NCCL's group, and all that must stay put until it ends."""
+
+cimport cython
+
+from ._call cimport RECV, SEND, issue
+from ._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
+
+import os
+import threading
+
+from ._errors import Error
+
+cdef object per_thread = threading.local()
+
+
+def _forget_after_fork():
+    global per_thread, open_groups
+    per_thread, open_groups = threading.local(), 0
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+cdef OpenGroup current_group():
+    return getattr(per_thread, "group", None)
+
+
+def refuse_inside_group(str caller):
+    if open_groups and current_group() is not None:
+        raise Error(
+            f"{caller}: this call waits, and work in a group only starts at its end; move it out "
+            "of the `with ncclink.group()` block"
+        )
+
+
+@cython.final
+cdef class Entry:
+    cdef Handle handle
+    cdef Call call
+    cdef object x, out
+    cdef bint hold
+
+
+@cython.final
+cdef class OpenGroup:
+    """One thread's outermost group. It holds the lock of each handle until its end."""
+
+    def __cinit__(self):
+        self.handles, self.entries, self.unmatched = [], [], []
+
+    cdef int add(self, Handle handle, str caller, Call* call, x, out, bint hold) except -1:
+        """Queues a call in NCCL. Needs the handle's lock."""
+        cdef Entry entry = Entry.__new__(Entry), partner
+        entry.handle, entry.call, entry.x, entry.out, entry.hold = handle, call[0], x, out, hold
+        if handle not in self.handles:
+            if self.handles and self.handles[0].nonblocking != handle.nonblocking:
+                raise ValueError(
+                    f"{caller}: one group cannot mix blocking and nonblocking communicators; use "
+                    "a group for each kind"
+                )
+            self.handles.append(handle)
+            handle.lock.try_acquire()
+        if (call.operation == SEND or call.operation == RECV) and call.root == handle.rank:
+            # NCCL checks neither the sizes of such a pair nor, before its end, that it is one.
+            partner = take_partner(self.unmatched, entry, caller)
+            if partner is None:
+                self.unmatched.append(entry)
+                return 0
+            queue(self.entries, partner, caller)
+        return queue(self.entries, entry, caller)
+
+    cdef int finish(self, int result) except -1:
+        cdef Handle handle
+        cdef Entry entry
+        cdef list errors = []
+        for handle in self.handles:
+            try:
+                handle.check(result, "group")
+                if result == IN_PROGRESS or handle.nonblocking:
+                    handle.settle("group")
+            except Exception as error:
+                errors.append(error)
+                if isinstance(error, TimeoutError):
+                    break
+        if errors:
+            raise errors[0]
+        check(result, "group")
+        for entry in self.entries:
+            follow(entry)
+        return 0
+
+
+cdef Entry take_partner(list unmatched, Entry entry, str caller):
+    cdef Entry other
+    for other in unmatched:
+        if other.handle is entry.handle and other.call.operation != entry.call.operation:
+            if other.call.count != entry.call.count or other.call.type != entry.call.type:
+                raise ValueError(
+                    f"{caller}: a send to this rank itself and its recv differ in size or type "
+                    f"({other.call.count} and {entry.call.count} elements); pass arrays that match"
+                )
+            unmatched.remove(other)
+            return other
+    return None
+
+
+cdef int queue(list entries, Entry entry, str caller) except -1:
+    cdef int size = entry.handle.size, rank = entry.handle.rank, result
+    entries.append(entry)
+    with nogil:
+        result = issue(&entry.call, size, rank)
+    return entry.handle.check(result, caller) if result != SUCCESS else 0
+
+
+cdef int follow(Entry entry) except -1:
+    cdef Handle handle = entry.handle
+    if handle.gpu is None or not entry.call.on_stream:
+        return 0
+    cdef void* previous = handle.gpu.enter()
+    try:
+        if entry.hold:
+            return handle.work.note(entry.call.stream, entry.x, entry.out)
+        return handle.work.note(entry.call.stream, None, None)
+    finally:
+        handle.gpu.leave(previous)
+
+
+cdef int end_outermost(OpenGroup ending) except -1:
+    cdef Handle handle
+    cdef Entry entry
+    cdef int result
+    with nogil:
+        result = nccl.group_end()
+    try:
+        ending.finish(result)
+    except BaseException as error:
+        for entry in ending.entries:
+            if result == SUCCESS or result == IN_PROGRESS:  # NCCL may be using them still
+                entry.handle.work.pin(entry.x, entry.out)
+            if not isinstance(error, Error):
+                entry.handle.mark_stalled(f"a group was ended by {type(error).__name__}")
+        raise
+    finally:
+        for handle in ending.handles:
+            handle.lock.release()
+    if ending.unmatched:
+        raise ValueError(
+            "group: a send to this rank itself, or a recv from it, has no partner, and was "
+            "dropped; put both in one group"
+        )
+    return 0
+
+
+cdef class group:
+    """A context manager whose calls start together, at the end of the outermost one."""
+
+    cdef int process
+
+    def __enter__(self):
+        global open_groups
+        load()
+        cdef OpenGroup current = current_group()
+        if current is None:
+            current = OpenGroup()
+            check(nccl.group_start(), "group")
+            per_thread.group = current
+            open_groups += 1
+        current.depth += 1
+        self.process = os.getpid()
+
+    def __exit__(self, error_type, error, traceback):
+        global open_groups
+        cdef OpenGroup current = current_group()
+        if current is None:
+            if self.process and self.process != os.getpid():
+                return  # a forked child must not launch its parent's work
+            raise Error("group: no group is open; enter and leave one on the same thread")
+        current.depth -= 1
+        if current.depth:
+            return
+        per_thread.group = None
+        open_groups -= 1
+        try:
+            end_outermost(current)
+        except Exception as late:
+            if error is None:
+                raise
+            error.add_note(f"Ending the NCCL group then failed too: {late}")

@@ -1,0 +1,30 @@
+from ._cuda cimport Device
+from ._issued_work cimport IssuedWork
+from ._lock cimport Lock
+
+cdef class Handle:
+    cdef object __weakref__
+    cdef readonly size_t pointer
+    cdef readonly int size, rank, device
+    cdef readonly bint owned, closed
+    cdef public bint nonblocking
+    cdef readonly double timeout
+    cdef readonly Device gpu
+    cdef readonly IssuedWork work
+    cdef public Lock lock
+    cdef public object is_alive
+    cdef public object settings
+    cdef public object unfinished_slot
+    cdef list lenders_in_use
+    cdef readonly object failure
+    cdef object refusal
+
+    cdef inline int enter(self, str caller) except -1:
+        if self.refusal is None and self.is_alive is None and self.lock.try_acquire():
+            return 0
+        return self.acquire(caller, None)
+
+    cpdef int require_open(self, str caller) except -1
+    cpdef int acquire(self, str caller, deadline) except -1
+    cdef int check(self, int result, str caller) except -1
+    cpdef int settle(self, str caller) except -1

@@ -1,0 +1,174 @@
+"""One `ncclComm_t` and its state, shared by every view of it in this process."""
+
+cimport cython
+
+from ._nccl cimport IN_PROGRESS, SUCCESS, async_state, check
+
+import os
+import weakref
+from functools import partial
+from warnings import warn
+
+from . import _cuda, _nccl
+from ._errors import ClosedError, Error, NcclError
+from ._waiting import Deadline
+
+cdef object handles = weakref.WeakValueDictionary()
+
+
+def find_handle(pointer):
+    """The live handle at this address, or None."""
+    handle = handles.get(pointer)
+    return handle if handle is not None and not handle.is_closed() else None
+
+
+def _disown_after_fork():
+    for handle in list(handles.values()):
+        handle.mark_closed(
+            "belongs to the process that this one was forked from; create one here, or start the "
+            "child with the 'spawn' method"
+        )
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
+
+
+@cython.final
+cdef class Handle:
+    """`refusal` is None while calls are allowed, and then makes the error that they get."""
+
+    def __init__(self, size_t pointer, int size, int rank, int device, bint owned, double timeout):
+        self.size, self.rank, self.device, self.timeout = size, rank, device, timeout
+        self.gpu = _cuda.open_device(device)
+        self.work = IssuedWork(self.gpu)
+        self.lock = Lock()
+        self.lenders_in_use = []
+        stale = handles.get(pointer)
+        if stale is not None:
+            stale.mark_closed("was destroyed by its owner")  # or NCCL would not reuse the address
+        self.pointer, self.owned = pointer, owned
+        handles[pointer] = self
+        _nccl.limit_host_waits(pointer, timeout)
+
+    def __del__(self):
+        if self.closed or not self.pointer:
+            return
+        self.work.orphan()
+        if self.owned:
+            # Ranks collect in no agreed order, so destroying it here could deadlock.
+            warn(
+                f"an open communicator (rank {self.rank} of {self.size}) was collected, and its "
+                "NCCL handle is leaked; call close() or use `with`",
+                ResourceWarning,
+            )
+
+    def mark_closed(self, str reason):
+        """Returns True to the one caller that closed it."""
+        if self.closed:
+            return False
+        self.closed = True
+        self.refusal = ClosedError, f"the communicator {reason}"
+        self.is_alive = None
+        if not self.owned:
+            self.work.orphan()
+        return True
+
+    def mark_stalled(self, str cause):
+        if self.refusal is None:
+            self.refusal = Error, (
+                f"the communicator has unfinished work since {cause}; call abort(), and create "
+                "a new one"
+            )
+
+    def mark_failed(self, error):
+        if self.refusal is None and isinstance(error, NcclError):
+            self.failure = str(error)
+            self.refusal = partial(NcclError, error.code), (
+                f"the communicator failed earlier ({error}); call abort(), and create a new one"
+            )
+
+    def is_closed(self):
+        if self.is_alive is not None and not self.is_alive():
+            self.mark_closed("was destroyed by the library that owns it")
+        return self.closed
+
+    cpdef int require_open(self, str caller) except -1:
+        if self.is_alive is not None and self.is_alive() is not True:
+            self.is_closed()
+        if self.refusal is not None:
+            make_error, reason = self.refusal
+            raise make_error(f"{caller}: {reason}")
+        return 0
+
+    cpdef int acquire(self, str caller, deadline) except -1:
+        """Takes the lock of an open handle."""
+        self.require_open(caller)
+        if self.lock.try_acquire():
+            return 0
+        deadline = deadline or Deadline(caller, self.timeout)
+        self.lock.acquire(partial(self._keep_waiting, deadline))
+        try:
+            return self.require_open(caller)
+        except BaseException:
+            self.lock.release()
+            raise
+
+    def _keep_waiting(self, deadline):
+        self.require_open(deadline.caller)
+        deadline.check("another thread's call on this communicator")
+
+    cdef int check(self, int result, str caller) except -1:
+        """Raises for a call that failed, and remembers if NCCL will not recover. Needs the lock."""
+        if result == IN_PROGRESS:
+            self.nonblocking = True  # the environment, or another library, may have made it so
+            return 0
+        try:
+            return check(result, caller)
+        except NcclError as error:
+            self.require_open(caller)  # another thread's abort is the better explanation
+            if async_state(self.pointer) != SUCCESS:
+                self.mark_failed(error)
+            raise
+        except BaseException as error:
+            self.mark_stalled(f"{caller} was ended by {type(error).__name__}")
+            raise
+
+    cpdef int settle(self, str caller) except -1:
+        """Waits until NCCL has put the last call on its stream. Needs the lock."""
+        cdef int state = async_state(self.pointer)
+        if state == IN_PROGRESS:
+            self.nonblocking = True
+            try:
+                deadline = Deadline(caller, self.timeout)
+                while state == IN_PROGRESS:
+                    deadline.pause("the other ranks to make the same call")
+                    self.require_open(caller)
+                    state = async_state(self.pointer)
+            except BaseException as error:
+                self.mark_stalled(f"{caller} was ended by {type(error).__name__}")
+                raise
+        return self.check(state, caller) if state != SUCCESS else 0
+
+    def synchronize(self, deadline):
+        """Waits for all issued work. The lock is free between polls, for other threads' calls."""
+        cdef int state
+        cdef str caller = deadline.caller
+        ticket = None
+        while True:
+            self.acquire(caller, deadline)
+            try:
+                state = async_state(self.pointer)
+                self.check(state, caller)
+                if state == SUCCESS:
+                    if ticket is None:
+                        ticket = self.work.seal()
+                    if self.work.is_done(ticket):
+                        return
+            finally:
+                self.lock.release()
+            try:
+                # NCCL reports nothing when a peer on this machine dies, so only a deadline helps.
+                deadline.pause("issued work; a peer may have died, or not made the same calls")
+            except TimeoutError:
+                self.mark_stalled(f"{caller} timed out")
+                raise

@@ -1,0 +1,131 @@
+"""The one way into NCCL for calls that move data."""
+
+from ._call cimport ALL_REDUCE, RECV, REDUCE, REDUCE_SCATTER, SEND, Operation, issue
+from ._cuda cimport PER_THREAD_STREAM
+from ._group cimport OpenGroup, current_group, open_groups
+from ._nccl cimport AVG, E4M3, E5M2, SUCCESS, SUM, UINT8, nccl
+from ._streams cimport read_stream
+
+from ._arguments import integer
+from ._errors import UnsupportedError
+from ._versions import format_version
+
+cdef int HAS_FLOAT8 = 22403
+cdef char host_scratch[8]
+
+
+cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except -1:
+    """`x` and `out` own the buffers. With `hold`, they are kept until the stream is done."""
+    cdef OpenGroup group = current_group() if open_groups else None
+    cdef int result, size = handle.size, rank = handle.rank
+    cdef void* previous = NULL
+    cdef bint on_gpu = call.on_stream and handle.gpu is not None
+    call.comm = <void*>handle.pointer
+    if call.stream == PER_THREAD_STREAM and handle.nonblocking:
+        raise ValueError(
+            f"{caller}: stream is the per-thread default stream, but a nonblocking communicator "
+            "launches from a thread of NCCL's, where that means another stream; pass a stream "
+            "that you created"
+        )
+    if call.type >= E4M3 and nccl.version < HAS_FLOAT8:
+        call.type = UINT8  # reductions were refused earlier, and the rest only moves bytes
+
+    handle.enter(caller)
+    if on_gpu:
+        previous = handle.gpu.enter()
+    try:
+        if handle.nonblocking or not handle.owned:
+            handle.settle(caller)  # another library's call may be in progress
+        if group is not None:
+            return group.add(handle, caller, call, x, out, hold)
+        with nogil:
+            result = issue(call, size, rank)
+        if result != SUCCESS:
+            handle.check(result, caller)
+        if handle.nonblocking:
+            settle_holding(handle, caller, x, out)
+        if on_gpu:
+            if hold:
+                handle.work.note(call.stream, x, out)
+            else:
+                handle.work.note(call.stream, None, None)
+    finally:
+        if on_gpu:
+            handle.gpu.leave(previous)
+        handle.lock.release()
+    return 0
+
+
+cdef int settle_holding(Handle handle, str caller, x, out) except -1:
+    try:
+        return handle.settle(caller)
+    except BaseException:
+        handle.work.pin(x, out)  # NCCL's own thread may still get to them
+        raise
+
+
+cdef int read_rank(str caller, str name, value, int size) except -1:
+    if type(value) is int and 0 <= value < size:
+        return value
+    cure = f"the communicator has {size} ranks, so pass 0 to {size - 1}"
+    return integer(caller, name, value, 0, size - 1, cure)
+
+
+cdef int check_float8_reduction(Handle handle, str caller, Call* call) except -1:
+    if nccl.version < HAS_FLOAT8:
+        raise UnsupportedError(
+            f"{caller}: reducing float8 needs NCCL {format_version(HAS_FLOAT8)}, but "
+            f"{format_version(nccl.version)} is loaded; convert to float16, or upgrade NCCL"
+        )
+    if handle.gpu is not None and handle.gpu.compute_major < 9 and not nccl.is_host:
+        raise UnsupportedError(
+            f"{caller}: reducing float8 needs a GPU of compute capability 9.0, but device "
+            f"{handle.device} has {handle.gpu.compute_major}.x; convert to float16"
+        )
+    if call.op == AVG and handle.size == 1:
+        call.op = SUM  # the same result, and NCCL refuses the average
+    return 0
+
+
+def launch_raw(
+    Handle handle not None, str caller, Operation operation, size_t send, size_t recv,
+    size_t count, nccl_type, op, root, size_t stream,
+):
+    """For a library that passes addresses. Only what NCCL would reject is checked, because a
+    nonblocking communicator does not recover from that.
+    """
+    cdef Call call
+    call.operation, call.send, call.recv, call.count = operation, <char*>send, <char*>recv, count
+    call.stream, call.on_stream = stream, True
+    call.type = read_code(caller, "datatype", nccl_type, E5M2)
+    call.op = read_code(caller, "op", op, AVG)
+    name = "peer" if operation == SEND or operation == RECV else "root"
+    call.root = read_rank(caller, name, root, handle.size)
+    if call.type >= E4M3 and operation in (ALL_REDUCE, REDUCE, REDUCE_SCATTER):
+        check_float8_reduction(handle, caller, &call)
+    launch(handle, caller, &call, None, None, False)
+
+
+cdef int read_code(str caller, str name, value, int highest) except -1:
+    if type(value) is int and 0 <= value <= highest:
+        return value
+    return integer(caller, name, value, 0, highest)
+
+
+def barrier(Handle handle not None, stream, deadline):
+    """An all-reduce of one byte, and a wait for it and for all the work before it."""
+    cdef Call call
+    call.operation, call.count, call.type, call.op, call.root = ALL_REDUCE, 1, UINT8, SUM, 0
+    call.on_stream = not nccl.is_host
+    call.stream, call.send = 0, host_scratch
+    scratch = None
+    if call.on_stream and handle.gpu is not None:
+        scratch = handle.gpu.take_scratch()
+        call.stream, call.send = scratch[0], <char*><size_t>scratch[1]
+    if stream is not None:
+        read_stream("barrier", stream, handle.device, &call.stream)
+    call.recv = call.send
+    launch(handle, "barrier", &call, None, None, False)
+    handle.synchronize(deadline)
+    if scratch is not None:  # after a failure NCCL may still be using it
+        handle.gpu.return_scratch(scratch)

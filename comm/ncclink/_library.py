@@ -1,0 +1,39 @@
+"""Which NCCL is in use, and the rule that shared handles stay within it."""
+
+from typing import NamedTuple
+
+from . import _linker, _nccl
+from ._errors import LibraryError
+from ._versions import split_version
+
+
+class LibraryInfo(NamedTuple):
+    path: str
+    version: tuple[int, int, int]
+    is_host: bool
+
+
+def library_info() -> LibraryInfo:
+    """The NCCL that ncclink uses, with the version that this file itself reports. Loads it."""
+    return LibraryInfo(_nccl.path(), split_version(_nccl.version()), _nccl.is_host())
+
+
+def unique_id() -> bytes:
+    """The 128 bytes that the ranks of one new communicator share. Make it on one of them."""
+    return _nccl.unique_id()
+
+
+def require_same_nccl(caller: str, package: str, extension_path: str) -> None:
+    """Refuses a package whose extension module calls another copy of NCCL."""
+    ours = _nccl.path()
+    theirs = _linker.bound_provider(extension_path, "ncclAllReduce")
+    if theirs == ours:
+        return
+    if _nccl.is_host():
+        cure = "run the program with `ncclink host COMMAND`, which gives both the host library"
+    else:
+        cure = f"unset NCCLINK_LIBRARY, or load the NCCL that you want before {package} does"
+    raise LibraryError(
+        f"{caller}: {package} calls the NCCL at {theirs or 'an unknown place'}, but ncclink "
+        f"uses {ours}, and a handle only works in the copy that made it; {cure}"
+    )

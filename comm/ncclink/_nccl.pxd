@@ -1,0 +1,49 @@
+cpdef enum:
+    SUCCESS = 0
+    IN_PROGRESS = 7
+    TIMED_OUT = 8
+
+cdef enum:
+    INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, BFLOAT16, E4M3, E5M2
+
+cdef enum:
+    SUM, PROD, MAX, MIN, AVG
+
+cdef struct UniqueId:
+    char data[128]
+
+ctypedef int (*Plain)(void*, void*, size_t, int, void*, void*) noexcept nogil
+# Takes a reduction or a root after the type.
+ctypedef int (*WithInt)(void*, void*, size_t, int, int, void*, void*) noexcept nogil
+ctypedef int (*Transfer)(void*, size_t, int, int, void*, void*) noexcept nogil
+ctypedef int (*Query)(void*, int*) noexcept nogil
+ctypedef int (*Ending)(void*) noexcept nogil
+
+cdef struct Nccl:
+    int version
+    bint is_host
+    int (*get_unique_id)(UniqueId*) noexcept nogil
+    const char* (*get_error_string)(int) noexcept nogil
+    const char* (*get_last_error)(void*) noexcept nogil
+    int (*init_rank)(void**, int, UniqueId, int, void*) noexcept nogil
+    int (*split)(void*, int, int, void**, void*) noexcept nogil
+    Ending finalize, destroy, abort
+    Query get_async_error, count, user_rank, device
+    int (*group_start)() noexcept nogil
+    int (*group_end)() noexcept nogil
+    WithInt all_reduce, broadcast, reduce_scatter
+    int (*reduce)(void*, void*, size_t, int, int, int, void*, void*) noexcept nogil
+    Plain all_gather
+    Transfer send, recv
+    # NULL before 2.28.3.
+    Plain all_to_all
+    WithInt gather, scatter
+    # NULL except in the host library.
+    void (*set_timeout)(void*, double) noexcept nogil
+    void (*cancel)(void*) noexcept nogil
+
+cdef Nccl nccl
+
+cdef int load() except -1
+cpdef int check(int result, str caller) except -1
+cpdef int async_state(size_t comm) noexcept

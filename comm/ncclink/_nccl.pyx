@@ -1,0 +1,241 @@
+"""The table of NCCL's functions, and thin calls for the slow paths.
+
+Handles and configs are plain addresses here; the caller vouches for them.
+"""
+
+from cpython.exc cimport PyErr_CheckSignals, PyErr_SetInterrupt
+from cpython.pythread cimport PyThread_get_thread_ident
+from libc.string cimport memcpy
+from posix.dlfcn cimport dlsym
+
+import os
+import threading
+
+from . import _linker, _locate
+from ._errors import LibraryError, NcclError
+from ._versions import OLDEST_SUPPORTED, format_version
+
+
+cdef extern from "Python.h":
+    int PyOS_InterruptOccurred()
+    unsigned long current_thread "PyThread_get_thread_ident"() nogil
+
+cdef str loaded_path = None
+cdef unsigned long main_thread = threading.main_thread().ident
+
+
+def _adopt_forking_thread():
+    global main_thread
+    main_thread = PyThread_get_thread_ident()
+
+
+os.register_at_fork(after_in_child=_adopt_forking_thread)
+
+
+cdef int ctrl_c_is_pending() noexcept nogil:
+    """Called by the host library while it waits. The signal is left for Python to raise."""
+    if current_thread() != main_thread:
+        return 0
+    with gil:
+        if not PyOS_InterruptOccurred():
+            return 0
+        PyErr_SetInterrupt()
+    return 1
+
+
+cdef class _Binder:
+    cdef void* library
+    cdef str path
+
+    cdef int bind(self, void* slot, const char* name) except -1:
+        if not self.bind_if_present(slot, name):
+            raise LibraryError(
+                f"{self.path} is not a usable NCCL: it lacks {name.decode()}; set "
+                "NCCLINK_LIBRARY to the path of a libnccl.so.2, or to 'host'"
+            )
+        return 0
+
+    cdef bint bind_if_present(self, void* slot, const char* name) noexcept:
+        cdef void* function = dlsym(self.library, name)
+        memcpy(slot, &function, sizeof(function))
+        return function != NULL
+
+
+cdef int load() except -1:
+    global nccl, loaded_path
+    if loaded_path is not None:
+        return 0
+    cdef _Binder binder = _Binder()
+    binder.path = _locate.locate()
+    try:
+        binder.library = <void*><size_t>_linker.open_library(binder.path)
+    except OSError as error:
+        raise LibraryError(
+            f"cannot load NCCL from {binder.path} ({error}); set NCCLINK_LIBRARY to the path of "
+            "a libnccl.so.2, or to 'host'"
+        ) from None
+
+    cdef Nccl table
+    cdef int (*get_version)(int*) noexcept nogil
+    cdef void (*set_interrupt_check)(int (*)() noexcept nogil) noexcept nogil
+    binder.bind(&get_version, b"ncclGetVersion")
+    table.version = 0
+    get_version(&table.version)
+    if table.version < OLDEST_SUPPORTED:
+        raise LibraryError(
+            f"{binder.path} is NCCL {format_version(table.version)}, but ncclink needs "
+            f"{format_version(OLDEST_SUPPORTED)} or newer; upgrade it, or set NCCLINK_LIBRARY"
+        )
+    binder.bind(&table.get_unique_id, b"ncclGetUniqueId")
+    binder.bind(&table.get_error_string, b"ncclGetErrorString")
+    binder.bind(&table.get_last_error, b"ncclGetLastError")
+    binder.bind(&table.init_rank, b"ncclCommInitRankConfig")
+    binder.bind(&table.split, b"ncclCommSplit")
+    binder.bind(&table.finalize, b"ncclCommFinalize")
+    binder.bind(&table.destroy, b"ncclCommDestroy")
+    binder.bind(&table.abort, b"ncclCommAbort")
+    binder.bind(&table.get_async_error, b"ncclCommGetAsyncError")
+    binder.bind(&table.count, b"ncclCommCount")
+    binder.bind(&table.user_rank, b"ncclCommUserRank")
+    binder.bind(&table.device, b"ncclCommCuDevice")
+    binder.bind(&table.group_start, b"ncclGroupStart")
+    binder.bind(&table.group_end, b"ncclGroupEnd")
+    binder.bind(&table.all_reduce, b"ncclAllReduce")
+    binder.bind(&table.broadcast, b"ncclBroadcast")
+    binder.bind(&table.reduce_scatter, b"ncclReduceScatter")
+    binder.bind(&table.reduce, b"ncclReduce")
+    binder.bind(&table.all_gather, b"ncclAllGather")
+    binder.bind(&table.send, b"ncclSend")
+    binder.bind(&table.recv, b"ncclRecv")
+    table.all_to_all = NULL
+    table.gather = table.scatter = NULL
+    if table.version >= 22803:
+        binder.bind_if_present(&table.all_to_all, b"ncclAlltoAll")
+        binder.bind_if_present(&table.gather, b"ncclGather")
+        binder.bind_if_present(&table.scatter, b"ncclScatter")
+    binder.bind_if_present(&table.set_timeout, b"ncclinkHostSetTimeout")
+    binder.bind_if_present(&table.cancel, b"ncclinkHostCancel")
+    table.is_host = binder.bind_if_present(&set_interrupt_check, b"ncclinkHostSetInterruptCheck")
+    if table.is_host:
+        set_interrupt_check(ctrl_c_is_pending)
+
+    found = _linker.provider(<size_t>binder.library, "ncclAllReduce")
+    if loaded_path is None:  # another thread may have finished first
+        nccl = table
+        loaded_path = found
+    return 0
+
+
+def path():
+    load()
+    return loaded_path
+
+
+def version():
+    load()
+    return nccl.version
+
+
+def is_host():
+    load()
+    return nccl.is_host
+
+
+def error_for(int result, str caller):
+    """The exception for a failed call. Make it at once: the next warning replaces the text."""
+    cdef const char* warning = nccl.get_last_error(NULL)
+    detail = warning.decode("utf-8", "replace").strip() if warning != NULL else ""
+    message = f"{caller}: {nccl.get_error_string(result).decode('utf-8', 'replace')}"
+    if detail:
+        message += f"; NCCL's latest warning: {detail}"
+    return TimeoutError(message) if result == TIMED_OUT else NcclError(result, message)
+
+
+cpdef int check(int result, str caller) except -1:
+    if result == SUCCESS or result == IN_PROGRESS:
+        return 0
+    error = error_for(result, caller)
+    PyErr_CheckSignals()  # if Ctrl-C made the host library give up, that is the error to raise
+    raise error
+
+
+cpdef int async_state(size_t comm) noexcept:
+    cdef int state = SUCCESS
+    cdef int result = nccl.get_async_error(<void*>comm, &state)
+    return state if result == SUCCESS else result
+
+
+def unique_id():
+    cdef UniqueId uid
+    load()
+    with nogil:
+        result = nccl.get_unique_id(&uid)
+    check(result, "unique_id")
+    return uid.data[:sizeof(UniqueId)]
+
+
+def identity(size_t comm, str caller):
+    """Returns (size, rank, device)."""
+    cdef int size = 0, rank = 0, device = 0
+    check(nccl.count(<void*>comm, &size), caller)
+    check(nccl.user_rank(<void*>comm, &rank), caller)
+    check(nccl.device(<void*>comm, &device), caller)
+    return size, rank, device
+
+
+cdef class Slot:
+    """Where NCCL stores a new handle, perhaps from its own thread after the call has returned."""
+
+    cdef void* handle
+
+    def take(self):
+        cdef void* handle = self.handle
+        self.handle = NULL
+        return <size_t>handle
+
+
+def init_rank(Slot slot not None, int size, bytes uid not None, int rank, size_t config):
+    cdef UniqueId by_value
+    memcpy(by_value.data, <char*>uid, min(<size_t>len(uid), sizeof(UniqueId)))
+    with nogil:
+        result = nccl.init_rank(&slot.handle, size, by_value, rank, <void*>config)
+    return result
+
+
+def split(size_t comm, int color, int key, Slot slot not None, size_t config):
+    with nogil:
+        result = nccl.split(<void*>comm, color, key, &slot.handle, <void*>config)
+    return result
+
+
+cdef int end(Ending function, size_t comm) noexcept:
+    with nogil:
+        return function(<void*>comm)
+
+
+def finalize(size_t comm):
+    return end(nccl.finalize, comm)
+
+
+def destroy(size_t comm):
+    return end(nccl.destroy, comm)
+
+
+def abort(size_t comm):
+    return end(nccl.abort, comm)
+
+
+def close_stray_group():
+    """A failed init or destroy can leave NCCL's own group open, and then an abort only queues."""
+    with nogil:
+        nccl.group_end()
+
+
+def limit_host_waits(size_t comm, double seconds):
+    if nccl.set_timeout != NULL:
+        nccl.set_timeout(<void*>comm, seconds)
+
+
+def cancel_host_waits(size_t comm):
+    if nccl.cancel != NULL:
+        nccl.cancel(<void*>comm)

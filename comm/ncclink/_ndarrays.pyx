@@ -1,0 +1,125 @@
+"""Arrays that describe themselves as NumPy's do: NumPy, CuPy and the CUDA array interface."""
+
+from cpython.buffer cimport (
+    PyBUF_STRIDES,
+    PyBuffer_IsContiguous,
+    PyBuffer_Release,
+    PyObject_GetBuffer,
+)
+
+from ._array_kind cimport ANY_DEVICE, HOST, ROWS_UNREAD, SOUND, STRIDED, Array, ArrayKind
+from ._dtypes cimport DType, from_name
+
+import math
+
+from . import _cuda
+from ._array_kind import Unreadable
+
+cdef dict FAMILY_NAMES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+
+
+cdef class _NumpyTyped(ArrayKind):
+    cdef object last_dtype
+    cdef const DType* last_found
+    cdef dict known
+
+    def __cinit__(self):
+        self.known = {}
+
+    cdef const DType* find_dtype(self, dtype) except? NULL:
+        if dtype is not self.last_dtype:
+            if dtype not in self.known:
+                self.known[dtype] = <size_t>from_name(dtype.name) if dtype.isnative else 0
+            self.last_found = <DType*><size_t>self.known[dtype]
+            self.last_dtype = dtype
+        return self.last_found
+
+
+cdef class BufferKind(_NumpyTyped):
+    """NumPy. Its buffer, unlike its DLPack export, also serves bfloat16 and float8."""
+
+    cdef int read(self, x, Array* array) except -1:
+        cdef Py_buffer view
+        array.dtype = self.find_dtype(x.dtype)
+        if array.dtype == NULL:
+            return 0
+        PyObject_GetBuffer(x, &view, PyBUF_STRIDES)
+        array.data = <char*>view.buf
+        array.size = view.len // array.dtype.itemsize
+        array.rows = view.shape[0] if view.ndim else 0
+        array.device = HOST
+        array.flaw = SOUND if PyBuffer_IsContiguous(&view, c"C") else STRIDED
+        array.read_only = view.readonly
+        PyBuffer_Release(&view)
+        return 0
+
+
+cdef class AttributeKind(_NumpyTyped):
+    """CuPy, whose attributes are far faster than its DLPack export."""
+
+    cdef int read(self, x, Array* array) except -1:
+        memory = x.data
+        array.data = <char*><size_t>memory.ptr
+        array.device = memory.device_id
+        array.size = x.size
+        array.dtype = self.find_dtype(x.dtype)
+        array.rows = ROWS_UNREAD
+        array.flaw = SOUND if x._c_contiguous is True else STRIDED
+        array.read_only = False
+        return 0
+
+
+cdef class InterfaceKind(ArrayKind):
+    """Anything with `__cuda_array_interface__`."""
+
+    cdef int read(self, x, Array* array) except -1:
+        try:
+            interface = x.__cuda_array_interface__
+            pointer, array.read_only = interface["data"]
+            array.data = <char*><size_t>(pointer or 0)
+            array.size = math.prod(interface["shape"])
+            array.dtype = from_name(name_of(interface["typestr"]))
+            sound = array.dtype == NULL or is_contiguous(interface, array.dtype.itemsize)
+        except Exception as error:
+            raise Unreadable(
+                f"has a broken __cuda_array_interface__ ({error!r}); pass a plain CUDA array"
+            ) from error
+        if interface.get("mask") is not None:
+            raise Unreadable("has a mask, which NCCL would ignore; pass the data alone")
+        array.rows = ROWS_UNREAD
+        array.flaw = SOUND if sound or not array.size else STRIDED
+        device = _cuda.locate_pointer(<size_t>array.data) if array.data != NULL else None
+        array.device = ANY_DEVICE if device is None else device
+        return 0
+
+    def current_stream(self, x, device):
+        return x.__cuda_array_interface__.get("stream")
+
+    def shape(self, x):
+        return tuple(x.__cuda_array_interface__["shape"])
+
+    def strides(self, x):
+        return x.__cuda_array_interface__.get("strides")
+
+    def type_name(self, x):
+        return x.__cuda_array_interface__["typestr"]
+
+
+cdef str name_of(str typestr):
+    if typestr[1:] == "b1":
+        return "bool"
+    if typestr[0] == ">" or typestr[1] not in FAMILY_NAMES:
+        return typestr
+    return f"{FAMILY_NAMES[typestr[1]]}{8 * int(typestr[2:])}"
+
+
+cdef bint is_contiguous(interface, itemsize) except -1:
+    strides = interface.get("strides")
+    if strides is None:
+        return True
+    expected = itemsize
+    for length, stride in reversed(list(zip(interface["shape"], strides, strict=True))):
+        if length != 1 and stride != expected:
+            return False
+        expected *= length
+    return True

@@ -1,0 +1,110 @@
+"""Deadlines, and the helper thread that makes a blocking NCCL call interruptible."""
+
+import datetime
+import numbers
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from ._arguments import show
+
+DEFAULT_TIMEOUT = 600.0
+SLICE = 0.05  # another thread may take the signal, so the main one must wake up by itself
+_SPIN_SECONDS = 300e-6
+_LONGEST_NAP = 0.02
+
+Timeout = float | datetime.timedelta | None
+T = TypeVar("T")
+
+
+class Deadline:
+    """The time limit of one call, shared by all its waits."""
+
+    def __init__(self, caller: str, timeout: Timeout, default: float = DEFAULT_TIMEOUT) -> None:
+        self.caller = caller
+        self.seconds = default if timeout is None else _seconds(caller, timeout)
+        self._start = time.monotonic()
+
+    def remaining(self) -> float:
+        return self._start + self.seconds - time.monotonic()
+
+    def check(self, awaited: str) -> None:
+        if self.remaining() <= 0:
+            raise TimeoutError(
+                f"{self.caller}: timed out after {self.seconds:g} s waiting for {awaited}"
+            )
+
+    def pause(self, awaited: str) -> None:
+        """One turn of a polling loop. It adds about a twentieth to the time already waited."""
+        self.check(awaited)
+        waited = time.monotonic() - self._start
+        if waited < _SPIN_SECONDS:
+            os.sched_yield()
+        else:
+            time.sleep(min(waited / 20, _LONGEST_NAP))
+
+
+def _seconds(caller: str, timeout: object) -> float:
+    if isinstance(timeout, datetime.timedelta):
+        timeout = timeout.total_seconds()
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
+        raise TypeError(f"{caller}: timeout must be seconds or a timedelta, not {show(timeout)}")
+    if not float(timeout) >= 0:
+        raise ValueError(f"{caller}: timeout={timeout} is not valid; pass 0 or more seconds")
+    return float(timeout)
+
+
+def start_thread(body: Callable[[], object]) -> threading.Thread | None:
+    """Starts a thread that never delays exit. Returns None once Python refuses new threads."""
+    if sys.is_finalizing():
+        return None
+    thread = threading.Thread(target=body, name="ncclink-helper", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:
+        return None
+    return thread
+
+
+def run_on_helper(
+    work: Callable[[threading.Event], T],
+    deadline: Deadline,
+    awaited: str,
+    discard: Callable[[T], object] = lambda _: None,
+) -> T:
+    """Returns `work(abandoned)`, or raises on timeout or Ctrl-C.
+
+    In that case `abandoned` is set, and a result that still arrives goes to `discard`.
+    """
+    finished, abandoned, decided = threading.Event(), threading.Event(), threading.Event()
+    outcome: dict[str, Any] = {}
+
+    def body() -> None:
+        try:
+            outcome["result"] = work(abandoned)
+        except BaseException as error:
+            outcome["error"] = error
+        finished.set()
+        decided.wait()
+        if abandoned.is_set() and "result" in outcome:
+            discard(outcome["result"])
+
+    try:
+        thread = start_thread(body)
+        while thread is not None and not finished.wait(SLICE):
+            deadline.check(awaited)
+    except BaseException:
+        abandoned.set()
+        raise
+    finally:
+        decided.set()
+    if thread is None:
+        return work(abandoned)
+    thread.join()
+    if "error" in outcome:
+        raise outcome.pop("error")
+    result: T = outcome["result"]
+    return result

@@ -1,0 +1,70 @@
+"""What the core asks about CuPy's objects."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+
+from .._config import Config
+from .._errors import ClosedError
+from .._ndarrays import AttributeKind
+
+
+class _Arrays(AttributeKind):
+    contiguous_cure = "cupy.ascontiguousarray({})"
+
+    def current_stream(self, x: Any, device: int) -> int | None:
+        try:
+            return int(cupy.cuda.get_current_stream(device).ptr)
+        except cupy.cuda.runtime.CUDARuntimeError:  # CuPy needs a GPU to answer
+            return None
+
+    def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
+        try:
+            with x.device:
+                return cupy.empty(shape, x.dtype)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            error.add_note(f"CuPy could not allocate the result; pass out= of shape {shape}.")
+            raise
+
+
+def _is_instance(obj: object, module_name: str, class_name: str) -> bool:
+    """`isinstance` without importing the class's module, which would load an NCCL."""
+    return isinstance(obj, getattr(sys.modules.get(module_name), class_name, ()))
+
+
+def array_kind(x: object) -> AttributeKind | None:
+    return _Arrays() if isinstance(x, cupy.ndarray) else None
+
+
+def stream_attributes(stream: object) -> tuple[str, str] | None:
+    if isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+        return "ptr", "device_id"
+    return None
+
+
+def view_config(obj: object) -> Config | None:
+    if not _is_instance(obj, "cupy_backends.cuda.libs.nccl", "NcclConfig"):
+        return None
+    from ._configs import view
+
+    return view(obj)
+
+
+def lend_handle(obj: Any) -> tuple[int, Callable[[], bool] | None] | None:
+    """The address of a CuPy communicator's handle, and a test of whether it still lives."""
+    if _is_instance(obj, "cupyx.distributed", "NCCLBackend"):
+        obj = obj._comm
+    if not _is_instance(obj, "cupy_backends.cuda.libs.nccl", "NcclCommunicator"):
+        return None
+    from ._binding import require_shared_library
+    from ._lent import LentCommunicator
+
+    require_shared_library("borrow")
+    address: int = obj.comm
+    if not address:
+        raise ClosedError("borrow: the CuPy communicator was destroyed, or never initialised")
+    if isinstance(obj, LentCommunicator):
+        return address, None  # the handle already knows its real owner
+    return address, lambda: obj.comm == address

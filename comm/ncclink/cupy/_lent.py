@@ -1,0 +1,148 @@
+"""A CuPy communicator that cannot free its handle.
+
+CuPy's own slot for the handle stays empty, so whatever its base class frees is NULL. Every method
+is overridden and goes through our lock and our checks.
+"""
+
+from typing import Any
+
+from .. import _launch
+from .._call import Operation
+from .._communicator import Communicator, open_handle
+from .._errors import ClosedError, NcclError
+from .._handle import Handle
+from ._binding import nccl, require_shared_library
+
+_SUM = 0
+
+
+class LentError(NcclError, nccl.NcclError):  # type: ignore[misc]
+    """Caught by code written for either library."""
+
+    @property
+    def status(self) -> int:
+        return self.code
+
+
+def lend(comm: Communicator, caller: str, owns: bool = False) -> "LentCommunicator":
+    open_handle(comm, caller)
+    require_shared_library(caller)
+    lent: LentCommunicator = LentCommunicator.__new__(LentCommunicator)
+    lent._source, lent._owns = comm, owns
+    return lent
+
+
+class LentCommunicator(nccl.NcclCommunicator):  # type: ignore[misc]
+    # Class defaults, because CuPy calls destroy() during collection, after the attributes are gone.
+    _source: Communicator | None = None
+    _owns = False  # only the result of commSplit, which has no other owner
+
+    def __init__(self, *_arguments: object, **_keywords: object) -> None:
+        raise TypeError("a lent communicator cannot be initialised; use as_communicator(comm)")
+
+    @staticmethod
+    def initAll(devices: int | list[int]) -> Any:
+        return nccl.NcclCommunicator.initAll(devices)
+
+    def _handle(self, caller: str) -> Handle:
+        if self._source is None:
+            raise ClosedError(f"{caller}: this CuPy communicator was destroyed; lend it again")
+        return open_handle(self._source, caller)
+
+    def _issue(self, caller: str, *arguments: int) -> None:
+        try:
+            _launch.launch_raw(self._handle(caller), caller, *arguments)
+        except NcclError as error:
+            raise LentError(error.code, str(error)) from None
+
+    @property
+    def comm(self) -> int:
+        return 0 if self._source is None else self._handle("comm").pointer
+
+    def destroy(self) -> None:
+        if self._source is not None:
+            if self._owns:
+                self._source.close()
+            self._source = None
+
+    def abort(self) -> None:
+        if self._source is not None:
+            if self._owns:
+                self._source.abort()
+            self._source = None
+
+    def device_id(self) -> int:
+        return self._handle("device_id").device
+
+    def rank_id(self) -> int:
+        return self._handle("rank_id").rank
+
+    def size(self) -> int:
+        return self._handle("size").size
+
+    def check_async_error(self) -> None:
+        caller = "check_async_error"
+        try:
+            handle = self._handle(caller)
+            handle.acquire(caller, None)
+            try:
+                handle.settle(caller)
+            finally:
+                handle.lock.release()
+        except NcclError as error:
+            raise LentError(error.code, str(error)) from None
+
+    def commSplit(self, color: int, key: int, config: object = None) -> "LentCommunicator | None":
+        self._handle("commSplit")
+        assert self._source is not None
+        child = self._source.split(None if color == -1 else color, key, config=config)
+        return None if child is None else lend(child, "commSplit", owns=True)
+
+    def allReduce(
+        self, sendbuf: int, recvbuf: int, count: int, datatype: int, op: int, stream: int
+    ) -> None:
+        self._issue(
+            "allReduce", Operation.ALL_REDUCE, sendbuf, recvbuf, count, datatype, op, 0, stream
+        )
+
+    def reduce(
+        self, sendbuf: int, recvbuf: int, count: int, datatype: int, op: int, root: int, stream: int
+    ) -> None:
+        self._issue("reduce", Operation.REDUCE, sendbuf, recvbuf, count, datatype, op, root, stream)
+
+    def broadcast(
+        self, sendbuff: int, recvbuff: int, count: int, datatype: int, root: int, stream: int
+    ) -> None:
+        self._issue(
+            "broadcast",
+            Operation.BROADCAST,
+            sendbuff,
+            recvbuff,
+            count,
+            datatype,
+            _SUM,
+            root,
+            stream,
+        )
+
+    def bcast(self, buff: int, count: int, datatype: int, root: int, stream: int) -> None:
+        self._issue("bcast", Operation.BROADCAST, buff, buff, count, datatype, _SUM, root, stream)
+
+    def reduceScatter(
+        self, sendbuf: int, recvbuf: int, recvcount: int, datatype: int, op: int, stream: int
+    ) -> None:
+        operation = Operation.REDUCE_SCATTER
+        self._issue(
+            "reduceScatter", operation, sendbuf, recvbuf, recvcount, datatype, op, 0, stream
+        )
+
+    def allGather(self, sendbuf: int, recvbuf: int, count: int, datatype: int, stream: int) -> None:
+        self._issue(
+            "allGather", Operation.ALL_GATHER, sendbuf, recvbuf, count, datatype, _SUM, 0, stream
+        )
+
+    def send(self, sendbuf: int, count: int, datatype: int, peer: int, stream: int) -> None:
+        self._issue("send", Operation.SEND, sendbuf, 0, count, datatype, _SUM, peer, stream)
+
+    def recv(self, recvbuf: int, count: int, datatype: int, peer: int, stream: int) -> None:
+        self._issue("recv", Operation.RECV, 0, recvbuf, count, datatype, _SUM, peer, stream)

@@ -1,0 +1,65 @@
+"""What the core asks about torch's objects."""
+
+import datetime
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._config import Config
+from .._dlpack import TensorKind
+from . import _compat
+
+_LONGEST_STORE_TIMEOUT = 86400.0
+
+
+class _Tensors(TensorKind):
+    contiguous_cure = "{}.contiguous()"
+
+    def strides(self, x: Any) -> Any:
+        return x.stride()
+
+    def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
+        return torch.empty(shape, dtype=x.dtype, device=x.device)
+
+    def protect(self, x: Any, stream: object) -> bool:
+        # torch uses a recorded stream again when the tensor is freed, and only the streams of its
+        # own pool are sure to exist by then.
+        if type(stream) is not torch.cuda.Stream or not _compat.allocator_owns(x):
+            return False
+        x.record_stream(stream)
+        return True
+
+
+def array_kind(x: object) -> TensorKind | None:
+    if not isinstance(x, torch.Tensor):
+        return None
+    _compat.require_exchange_api()
+    return _Tensors(torch.Tensor, torch.is_grad_enabled)
+
+
+def stream_attributes(stream: object) -> tuple[str, str] | None:
+    if isinstance(stream, torch.cuda.Stream):
+        return "cuda_stream", "device_index"
+    if isinstance(stream, torch.Stream) and stream.device.type == "cuda":
+        return "native_handle", "device_index"
+    return None
+
+
+def view_config(obj: object) -> Config | None:
+    address = _compat.config_address(obj)
+    return None if address is None else Config.from_ptr(address, owner=obj)
+
+
+def group_members(group: object) -> tuple[object, int, int] | None:
+    if not isinstance(group, dist.ProcessGroup):
+        return None
+    return _compat.group_store(group), group.size(), group.rank()
+
+
+def master_store(master: tuple[str, int], serves: bool, seconds: float) -> dist.Store:
+    """torch's store at this address. A server that this process already runs there is shared."""
+    timeout = datetime.timedelta(seconds=min(max(seconds, 1.0), _LONGEST_STORE_TIMEOUT))
+    return dist.TCPStore(
+        *master, is_master=serves, timeout=timeout, wait_for_workers=False, multi_tenant=True
+    )

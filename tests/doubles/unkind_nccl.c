@@ -1,0 +1,282 @@
+/* An NCCL that moves no data, records every call, reports any version, and fails as the real one
+ * does. Whatever would corrupt or crash the real one ends the process here. It needs the CUDA
+ * stand-in. Its ranks are imaginary: one process can hold rank 0 of 4. */
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "nccl_abi.h"
+
+int cudaGetDevice(int *device);
+int cudaSetDevice(int device);
+void standin_stall(void *stream);
+
+/* Tests set these. */
+_Atomic int unkind_peer_absent; /* init, split, destroy and collectives wait inside NCCL */
+_Atomic int unkind_peer_dead;   /* collectives succeed, and their stream never completes */
+_Atomic int unkind_async_error;
+_Atomic int unkind_failure_code;
+char unkind_failing_call[64];
+
+struct ncclComm {
+    int alive, size, rank, device, blocking, sticky, finalized, shares, has_net_name;
+    _Atomic int users, polls_left;
+    int has_launch;
+    void *stream;
+    ncclComm_t *slot, child;
+};
+
+static struct ncclComm pool[64];
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static char log_text[1 << 22], last_error[256];
+static size_t log_length;
+static _Thread_local struct { int depth, error, count; ncclComm_t comms[256]; } group;
+
+const char *unkind_log(void) { return log_text; }
+
+__attribute__((format(printf, 1, 2))) static void record(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    pthread_mutex_lock(&lock);
+    if (log_length < sizeof log_text - 1024) {
+        log_length += vsprintf(log_text + log_length, format, arguments);
+        log_text[log_length++] = '\n';
+    }
+    pthread_mutex_unlock(&lock);
+    va_end(arguments);
+}
+
+static void forbid(int condition, const char *name, const char *what) {
+    if (!condition) return;
+    fprintf(stderr, "unkind NCCL: %s: %s\n", name, what);
+    abort();
+}
+
+static int version(void) {
+    const char *text = getenv("UNKIND_VERSION");
+    return text ? atoi(text) : 23007;
+}
+
+static int injected(const char *name) {
+    if (strcmp(name, unkind_failing_call) != 0) return ncclSuccess;
+    unkind_failing_call[0] = 0;
+    sprintf(last_error, "injected failure in %s", name);
+    return unkind_failure_code;
+}
+
+static void use(ncclComm_t comm, const char *name) {
+    forbid(comm < pool || comm >= pool + 64 || !comm->alive, name, "the handle is not alive");
+}
+
+static void use_idle(ncclComm_t comm, const char *name) {
+    use(comm, name);
+    forbid(comm->users, name, "another thread is inside NCCL on this communicator");
+    forbid(comm->polls_left, name, "the previous call is still in progress");
+}
+
+static void wait_for_peer(ncclComm_t comm) {
+    comm->users++;
+    while (unkind_peer_absent && comm->size > 1) usleep(1000);
+    comm->users--;
+}
+
+/* The lowest free address is taken, so addresses are reused at once. */
+static ncclComm_t new_comm(int size, int rank, const ncclConfig_t *config) {
+    pthread_mutex_lock(&lock);
+    ncclComm_t comm = pool;
+    while (comm->alive) comm++;
+    *comm = (struct ncclComm){.alive = 1, .size = size, .rank = rank, .blocking = 1};
+    pthread_mutex_unlock(&lock);
+    cudaGetDevice(&comm->device);
+    if (config) {
+        comm->blocking = config->blocking != 0;
+        comm->shares = config->splitShare == 1;
+        comm->has_net_name = config->netName != NULL;
+    }
+    if (getenv("NCCL_COMM_BLOCKING")) comm->blocking = atoi(getenv("NCCL_COMM_BLOCKING"));
+    return comm;
+}
+
+static const char *hex(const void *data, size_t size, char *text) {
+    for (size_t i = 0; i < size; i++) sprintf(text + 2 * i, "%02x", ((const uint8_t *)data)[i]);
+    return text;
+}
+
+static void complete(ncclComm_t comm) {
+    int before;
+    if (comm->slot) *comm->slot = comm->child;
+    if (comm->has_launch) {
+        record("launch comm=%p stream=%p", (void *)comm, comm->stream);
+        cudaGetDevice(&before);
+        if (before != comm->device) cudaSetDevice(comm->device);
+        if (unkind_peer_dead) standin_stall(comm->stream);
+        if (before != comm->device) cudaSetDevice(before);
+    }
+    comm->slot = NULL;
+    comm->has_launch = 0;
+}
+
+static int start(ncclComm_t comm) {
+    if (!comm->blocking) return comm->polls_left = 3, ncclInProgress;
+    wait_for_peer(comm);
+    complete(comm);
+    return ncclSuccess;
+}
+
+int ncclGetVersion(int *out) { return *out = version(), ncclSuccess; }
+const char *ncclGetLastError(void) { return last_error; }
+const char *ncclGetErrorString(int result) { return result ? "unkind error" : "no error"; }
+
+int ncclGetUniqueId(ncclUniqueId *id) {
+    static _Atomic long made;
+    record("GetUniqueId");
+    *id = (ncclUniqueId){0};
+    sprintf(id->internal + 8, "%d-%ld", getpid(), ++made);
+    id->internal[127] = -3;
+    return injected("GetUniqueId");
+}
+
+int ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, int rank,
+                           ncclConfig_t *config) {
+    char id_text[257], config_text[513] = "";
+    forbid(*out != NULL, "Init", "the slot for the handle is not NULL");
+    ncclComm_t comm = *out = new_comm(size, rank, config);
+    record("Init comm=%p size=%d rank=%d device=%d uid=x%s config=x%s", (void *)comm, size, rank,
+           comm->device, hex(&id, sizeof id, id_text),
+           hex(config, config ? config->size : 0, config_text));
+    int failure = injected("Init");
+    if (failure) return group.depth++, failure; /* leaves a handle, and its own group open */
+    return start(comm);
+}
+
+int ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int rank) {
+    return *out = NULL, ncclCommInitRankConfig(out, size, id, rank, NULL);
+}
+
+int ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *out, ncclConfig_t *config) {
+    char text[513] = "";
+    use_idle(comm, "Split");
+    forbid(config && config->minCTAs > config->maxCTAs, "Split", "a rejected config frees memory");
+    forbid(config && config->netName && comm->shares && !comm->has_net_name && version() >= 22807,
+           "Split", "the parent's netName is NULL");
+    *out = NULL;
+    comm->child = color == NCCL_NO_COLOR ? NULL : new_comm(comm->size, comm->rank, config);
+    if (comm->child && !config) comm->child->blocking = comm->blocking;
+    record("Split comm=%p color=%d key=%d child=0x%lx config=x%s", (void *)comm, color, key,
+           (unsigned long)comm->child, hex(config, config ? config->size : 0, text));
+    int failure = injected("Split");
+    if (failure) return *out = comm->child, failure;
+    comm->slot = out;
+    return start(comm), ncclSuccess; /* success even while it runs */
+}
+
+int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
+    use(comm, "GetAsyncError");
+    int held_up = unkind_peer_absent && comm->size > 1;
+    if (comm->polls_left && !held_up && --comm->polls_left == 0) complete(comm);
+    *state = comm->polls_left ? ncclInProgress : comm->sticky ? comm->sticky : unkind_async_error;
+    return ncclSuccess;
+}
+
+#define QUERY(name, member)                       \
+    int nccl##name(ncclComm_t comm, int *out) {   \
+        use(comm, #name);                         \
+        forbid(comm->polls_left, #name, "the previous call is still in progress"); \
+        return *out = comm->member, ncclSuccess;  \
+    }
+QUERY(CommCount, size) QUERY(CommUserRank, rank) QUERY(CommCuDevice, device)
+
+int ncclCommFinalize(ncclComm_t comm) {
+    use_idle(comm, "Finalize");
+    record("Finalize comm=%p", (void *)comm);
+    forbid(comm->finalized++, "Finalize", "called twice");
+    int failure = injected("Finalize");
+    return failure ? failure : comm->blocking ? ncclSuccess : start(comm);
+}
+
+int ncclCommDestroy(ncclComm_t comm) {
+    use_idle(comm, "Destroy");
+    record("Destroy comm=%p", (void *)comm);
+    int failure = comm->sticky ? comm->sticky : injected("Destroy");
+    if (failure) return group.depth++, failure; /* frees nothing, and leaves its group open */
+    wait_for_peer(comm);
+    return comm->alive = 0, ncclSuccess;
+}
+
+int ncclCommAbort(ncclComm_t comm) {
+    use(comm, "Abort");
+    forbid(comm->users, "Abort", "another thread is inside NCCL on this communicator");
+    forbid(group.depth, "Abort", "a group is open, so this would only be queued");
+    record("Abort comm=%p", (void *)comm);
+    if (comm->slot) *comm->slot = comm->child;
+    return comm->alive = 0, ncclSuccess;
+}
+
+int ncclGroupStart(void) { return record("GroupStart"), group.depth++, ncclSuccess; }
+
+int ncclGroupEnd(void) {
+    if (!group.depth) return strcpy(last_error, "not in a group call"), ncclInvalidUsage;
+    record("GroupEnd");
+    if (--group.depth) return ncclSuccess;
+    int error = group.error ? group.error : injected("GroupEnd"), result = error;
+    for (int i = 0; i < group.count; i++) {
+        ncclComm_t comm = group.comms[i];
+        use_idle(comm, "GroupEnd");
+        forbid(comm->blocking != group.comms[0]->blocking, "GroupEnd", "the modes are mixed");
+        if (error) comm->has_launch = 0;
+        else result = start(comm);
+    }
+    group.count = group.error = 0;
+    return result;
+}
+
+static int issue(const char *name, int since, const void *send, void *recv, size_t count, int type,
+                 int op, int root, ncclComm_t comm, void *stream) {
+    int device;
+    use_idle(comm, name);
+    forbid(version() < since, name, "this version does not have the function");
+    forbid(type >= (version() < 22403 ? ncclFloat8e4m3 : ncclNumTypes), name, "unknown type");
+    forbid(root < 0 || root >= comm->size, name, "the root is out of range");
+    cudaGetDevice(&device);
+    record("%s comm=%p send=0x%lx recv=0x%lx count=%zu type=%d op=%d root=%d stream=0x%lx device=%d",
+           name, (void *)comm, (unsigned long)send, (unsigned long)recv, count, type, op, root,
+           (unsigned long)stream, device);
+    int failure = comm->sticky ? comm->sticky : injected(name);
+    if (failure) {
+        if (!comm->blocking) comm->sticky = failure;
+        if (group.depth) group.error = failure;
+        return failure;
+    }
+    comm->stream = stream;
+    if (!group.depth) return comm->has_launch = 1, start(comm);
+    if (!comm->has_launch) group.comms[group.count++] = comm;
+    return comm->has_launch = 1, ncclSuccess;
+}
+
+#define BUFFERS const void *send, void *recv, size_t count, int type
+#define ON ncclComm_t comm, void *stream
+#define DEFINE(name, since, parameters, send, recv, op, root) \
+    int nccl##name parameters { \
+        return issue(#name, since, send, recv, count, type, op, root, comm, stream); \
+    }
+DEFINE(AllReduce, 0, (BUFFERS, int op, ON), send, recv, op, 0)
+DEFINE(Broadcast, 0, (BUFFERS, int root, ON), send, recv, 0, root)
+DEFINE(Bcast, 0, (void *data, size_t count, int type, int root, ON), data, data, 0, root)
+DEFINE(Reduce, 0, (BUFFERS, int op, int root, ON), send, recv, op, root)
+DEFINE(AllGather, 0, (BUFFERS, ON), send, recv, 0, 0)
+DEFINE(ReduceScatter, 0, (BUFFERS, int op, ON), send, recv, op, 0)
+DEFINE(AlltoAll, 22803, (BUFFERS, ON), send, recv, 0, 0)
+DEFINE(Gather, 22803, (BUFFERS, int root, ON), send, recv, 0, root)
+DEFINE(Scatter, 22803, (BUFFERS, int root, ON), send, recv, 0, root)
+DEFINE(Send, 0, (const void *send, size_t count, int type, int peer, ON), send, NULL, 0, peer)
+DEFINE(Recv, 0, (void *recv, size_t count, int type, int peer, ON), NULL, recv, 0, peer)
+
+#define ABSENT(name) \
+    int name(void) { return record(#name), ncclInvalidUsage; }
+#include "absent.h"
+ABSENT(ncclCommInitAll) ABSENT(ncclCommInitRankScalable)

@@ -1,0 +1,57 @@
+"""One way to put NumPy values into each kind of array and to read them back."""
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
+import numpy as np
+
+
+class NumpyArrays:
+    def put(self, values, dtype=None):
+        return np.array(values, dtype)
+
+    def get(self, x):
+        return x
+
+
+class TorchArrays:
+    """It only copies, because kernels do nothing under the CUDA stand-in."""
+
+    def __init__(self, device):
+        self.device = device
+
+    def put(self, values, dtype=None):
+        import torch
+
+        host = np.array(values, dtype)
+        tensor = torch.empty(host.shape, dtype=getattr(torch, host.dtype.name))
+        if host.size:
+            tensor.view(-1).view(torch.uint8).numpy()[:] = host.reshape(-1).view(np.uint8)
+        return tensor.to(self.device)
+
+    def get(self, x):
+        import torch
+
+        dtype = np.dtype(str(x.dtype).removeprefix("torch."))
+        if not x.numel():
+            return np.empty(x.shape, dtype)
+        return x.cpu().view(-1).view(torch.uint8).numpy().view(dtype).reshape(x.shape)
+
+
+class CupyArrays:
+    def put(self, values, dtype=None):
+        import cupy
+
+        host = np.array(values, dtype)
+        array = cupy.empty(host.shape, host.dtype)
+        array.set(host)
+        return array
+
+    def get(self, x):
+        return x.get()
+
+
+def cupy_over(host, device=0):
+    """A CuPy array on a NumPy array's memory: the only kind that CuPy has without a GPU."""
+    import cupy
+
+    memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, device_id=device)
+    return cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0))

@@ -1,0 +1,131 @@
+"""Decorators that run a test's body in child processes, on a chosen NCCL."""
+
+import functools
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import ncclink
+from ncclink._locate import host_environment
+from tests import doubles
+from tests.doubles.control import Unkind
+from tests.support.arrays import CupyArrays, NumpyArrays, TorchArrays
+
+TIMEOUT = 180
+HOST, STANDIN, TORCH_CPU, OLD_HOST = "host", "torch-standin", "torch-cpu", "host-as-2.18"
+GPU_TORCH, GPU_CUPY = "gpu-torch", "gpu-cupy"
+GPU = (GPU_TORCH, GPU_CUPY)
+LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+_ARRAYS = {
+    HOST: NumpyArrays(),
+    OLD_HOST: NumpyArrays(),
+    TORCH_CPU: TorchArrays("cpu"),
+    STANDIN: TorchArrays("cuda"),
+    GPU_TORCH: TorchArrays("cuda"),
+    GPU_CUPY: CupyArrays(),
+}
+
+
+def python(code, *, env=None, check=True, timeout=TIMEOUT):
+    """Runs a program in a fresh interpreter, with `env` added to the environment."""
+    result = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | LOOPBACK | (env or {}),
+        cwd=doubles.ROOT,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def on_host_library():
+    return host_environment(os.environ)
+
+
+def on_unkind_library():
+    return doubles.nccl_environment(doubles.unkind_library())
+
+
+@functools.cache
+def gpu_count():
+    return int(python("from ncclink import _cuda; print(_cuda.device_count())").stdout)
+
+
+def gpu_environment(ranks):
+    if not gpu_count():
+        pytest.skip("needs a GPU")
+    if ranks > 2 * gpu_count():
+        pytest.skip(f"needs {(ranks + 1) // 2} GPUs")
+    return {"NCCLINK_LIBRARY": "", "NCCL_MULTI_RANK_GPU_ENABLE": str(int(ranks > gpu_count()))}
+
+
+def _environment(engine, ranks):
+    if engine in GPU:
+        return gpu_environment(ranks)
+    if engine == OLD_HOST:
+        return {"NCCLINK_LIBRARY": doubles.old_host_library()}
+    return {"NCCLINK_LIBRARY": "host"} | (doubles.cuda_environment() if engine == STANDIN else {})
+
+
+def _disguise(wrapper, test, supplied, extra=()):
+    """Shows pytest the test's name, marks, and the arguments that pytest has to give."""
+    functools.update_wrapper(wrapper, test)
+    names = [name for name in inspect.signature(test).parameters if name not in supplied]
+    wrapper.__signature__ = inspect.Signature(
+        [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in {*names, *extra}]
+    )
+    return wrapper
+
+
+def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, **fields):
+    """The body can ask for `comm` (made with the config `fields`), `rank` and `arrays`."""
+
+    def decorate(test):
+        wanted = inspect.signature(test).parameters
+
+        def wrapper(engine, **given):
+            devices = gpu_count() if engine in GPU else None
+
+            def body():
+                rank = int(os.environ["RANK"])
+                own = given | {"rank": rank, "arrays": _ARRAYS[engine], "engine": engine}
+                if "comm" not in wanted:
+                    return test(**{name: own[name] for name in wanted})
+                config, device = ncclink.Config(**fields), devices and rank % devices
+                with ncclink.init(config=config, device=device, timeout=TIMEOUT) as own["comm"]:
+                    test(**{name: own[name] for name in wanted})
+
+            environment = LOOPBACK | _environment(engine, ranks) | (env or {})
+            host = engine not in (*GPU, OLD_HOST)
+            ncclink.testing.run(body, ranks, TIMEOUT, host=host, env=environment)
+
+        choices = [pytest.param(e, marks=[pytest.mark.gpu] * (e in GPU)) for e in engines]
+        _disguise(wrapper, test, ("comm", "rank", "arrays"), ["engine"])
+        return pytest.mark.parametrize("engine", choices)(wrapper)
+
+    return decorate
+
+
+def on_unkind(version=23007, *, env=None):
+    """The body runs in one process, and can ask for `nccl`, which drives both doubles."""
+
+    def decorate(test):
+        wanted = inspect.signature(test).parameters
+
+        def wrapper(**given):
+            def body():
+                test(**given, **({"nccl": Unkind()} if "nccl" in wanted else {}))
+
+            reported = {"UNKIND_VERSION": str(given.get("version", version))}
+            environment = LOOPBACK | on_unkind_library() | reported | (env or {})
+            ncclink.testing.run(body, 1, TIMEOUT, host=False, env=environment)
+
+        return _disguise(wrapper, test, ("nccl",))
+
+    return decorate

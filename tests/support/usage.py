@@ -1,0 +1,34 @@
+"""What a process holds: memory, descriptors and threads."""
+
+import gc
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Usage(NamedTuple):
+    kibibytes: int
+    descriptors: int
+    threads: int
+
+
+def usage():
+    gc.collect()
+    time.sleep(0.05)  # a thread that has been joined can linger in /proc for a moment
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return Usage(
+        pages * os.sysconf("SC_PAGE_SIZE") // 1024,
+        len(os.listdir("/proc/self/fd")),
+        len(os.listdir("/proc/self/task")),
+    )
+
+
+def growth(step, repeats, warm_up):
+    """How much more the process holds after `repeats` steps than after the first `warm_up`."""
+    for _ in range(warm_up):
+        step()
+    before = usage()
+    for _ in range(repeats):
+        step()
+    return Usage(*(after - earlier for after, earlier in zip(usage(), before, strict=True)))

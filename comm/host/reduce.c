@@ -111,6 +111,7 @@ DEFINE_REDUCER(reduce_e4m3, uint8_t, float, float, LOAD_E4M3, STORE_E4M3)
 DEFINE_REDUCER(reduce_e5m2, uint8_t, float, float, LOAD_E5M2, STORE_E5M2)
 
 /* NCCL scales before it adds, so its average of large numbers does not overflow. */
+DEFINE_REDUCER(average_bf16, uint16_t, double, double, LOAD_BF16, STORE_BF16)
 DEFINE_REDUCER(average_f32, float, double, double, SAME, SAME)
 DEFINE_REDUCER(average_f64, double, long double, long double, SAME, SAME)
 
@@ -121,6 +122,7 @@ void reduce_slots(char *out, const char *first, size_t stride, int ranks, size_t
         reduce_i8,  reduce_u8,  reduce_i32, reduce_u32,  reduce_i64,  reduce_u64,
         reduce_f16, reduce_f32, reduce_f64, reduce_bf16, reduce_e4m3, reduce_e5m2};
     Reducer *reducer = reducers[type];
+    if (op == ncclAvg && type == ncclBfloat16) reducer = average_bf16;
     if (op == ncclAvg && type == ncclFloat32) reducer = average_f32;
     if (op == ncclAvg && type == ncclFloat64) reducer = average_f64;
     for (size_t done = 0; done < count; done += BLOCK) {

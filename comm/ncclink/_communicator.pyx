@@ -57,7 +57,7 @@ cdef class Communicator:
     cdef readonly int device
     """The index of the GPU."""
 
-    def __init__(self):
+    def __init__(self, *args, **kwargs):
         raise TypeError(
             "use Communicator.create, from_store or from_process_group, ncclink.init or "
             "ncclink.borrow"

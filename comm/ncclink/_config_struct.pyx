@@ -132,8 +132,10 @@ cdef class ConfigStruct:
         cdef char* place = self.place(field)
         if place == NULL:
             return False
-        if field.type is str:
-            (<const char**>place)[0] = NULL if value is None else intern_forever(value)
+        if field.type is str and value is None:
+            (<const char**>place)[0] = NULL
+        elif field.type is str:
+            (<const char**>place)[0] = intern_forever(value)
         else:
             (<int*>place)[0] = INT_MIN if value is None else value
         return True

@@ -19,11 +19,10 @@ from ._dtypes cimport COMPLEX, from_dlpack
 from ._array_kind import Unreadable
 
 
-cdef extern from *:
-    """
-    #define read_descriptor(getter, x) Py_TYPE(getter)->tp_descr_get(getter, x, NULL)
-    """
-    object read_descriptor(object getter, object x)
+cdef extern from "<stdbool.h>":
+    ctypedef bint c_bool "bool"
+
+ctypedef c_bool (*Predicate)(void*) noexcept
 
 cdef enum:
     DL_CPU = 1
@@ -93,9 +92,13 @@ cdef class TensorKind(ArrayKind):
     """Tensors with the exchange API and torch's lazy flags, of which DLPack says nothing."""
 
     cdef ExchangeApi* api
-    cdef object is_neg, is_conj, requires_grad, is_grad_enabled
+    cdef object is_grad_enabled
+    # Optional shortcuts past torch's Python layer, where `is_neg` alone costs a third of a call.
+    cdef size_t member_offset
+    cdef Predicate is_neg, is_conj, requires_grad
+    cdef int (*current_cuda_stream)(int32_t, size_t*) noexcept
 
-    def __init__(self, tensor_type, is_grad_enabled):
+    def __init__(self, tensor_type, is_grad_enabled, shortcuts):
         self.api = <ExchangeApi*>PyCapsule_GetPointer(
             tensor_type.__dlpack_c_exchange_api__, b"dlpack_exchange_api"
         )
@@ -103,11 +106,19 @@ cdef class TensorKind(ArrayKind):
             self.api = self.api.previous
         if self.api == NULL or self.api.describe == NULL:
             raise TypeError(f"{tensor_type} offers no version 1 of DLPack's exchange API")
-        # Descriptors, looked up once: a tensor's class has a long list of bases to search.
-        self.is_neg = tensor_type.is_neg
-        self.is_conj = tensor_type.is_conj
-        self.requires_grad = tensor_type.requires_grad
         self.is_grad_enabled = is_grad_enabled
+        if shortcuts is not None:
+            self.member_offset = shortcuts.member_offset
+            self.is_neg = <Predicate><size_t>shortcuts.is_neg
+            self.is_conj = <Predicate><size_t>shortcuts.is_conj
+            self.requires_grad = <Predicate><size_t>shortcuts.requires_grad
+            self.current_cuda_stream = (
+                <int (*)(int32_t, size_t*) noexcept><size_t>shortcuts.current_cuda_stream
+            )
+
+    cdef inline void** member(self, x) noexcept:
+        """The `at::Tensor` inside the object: one pointer, to its `TensorImpl`."""
+        return <void**>(<char*><PyObject*>x + self.member_offset)
 
     cdef int read(self, x, Array* array) except -1:
         cdef DLTensor tensor
@@ -123,17 +134,21 @@ cdef class TensorKind(ArrayKind):
             if <size_t>array.data == x.storage_offset() * array.dtype.itemsize:
                 array.flaw = NO_MEMORY
                 return 0
-        if self.is_neg(x) is True:
+        if self.is_neg(self.member(x)) if self.member_offset else x.is_neg() is True:
             array.flaw = NEGATIVE
-        elif array.dtype.family == COMPLEX and self.is_conj(x) is True:
-            array.flaw = CONJUGATE
+        elif array.dtype.family == COMPLEX:
+            if self.is_conj(self.member(x)) if self.member_offset else x.is_conj() is True:
+                array.flaw = CONJUGATE
         return 0
 
     cdef int needs_grad(self, x) except -1:
-        return read_descriptor(self.requires_grad, x) is True and self.is_grad_enabled() is True
+        if self.requires_grad(self.member(x)[0]) if self.member_offset else x.requires_grad is True:
+            return self.is_grad_enabled() is True
+        return 0
 
     cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
-        self.api.current_stream(DL_CUDA, array.device, stream)
+        if self.current_cuda_stream == NULL or self.current_cuda_stream(array.device, stream) != 0:
+            self.api.current_stream(DL_CUDA, array.device, stream)
         return 1
 
     cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1:

@@ -75,7 +75,7 @@ cdef class OpenGroup:
         cdef list errors = []
         for handle in self.handles:
             try:
-                handle.check(result, "group")
+                handle.check_result(result, "group")
                 if result == IN_PROGRESS or handle.nonblocking:
                     handle.settle("group")
             except Exception as error:
@@ -109,7 +109,7 @@ cdef int queue(list entries, Entry entry, str caller) except -1:
     entries.append(entry)
     with nogil:
         result = issue(&entry.call, size, rank)
-    return entry.handle.check(result, caller) if result != SUCCESS else 0
+    return entry.handle.check_result(result, caller) if result != SUCCESS else 0
 
 
 cdef int follow(Entry entry) except -1:

@@ -26,5 +26,5 @@ cdef class Handle:
 
     cpdef int require_open(self, str caller) except -1
     cpdef int acquire(self, str caller, deadline) except -1
-    cdef int check(self, int result, str caller) except -1
+    cdef int check_result(self, int result, str caller) except -1
     cpdef int settle(self, str caller) except -1

@@ -117,7 +117,7 @@ cdef class Handle:
         self.require_open(deadline.caller)
         deadline.check("another thread's call on this communicator")
 
-    cdef int check(self, int result, str caller) except -1:
+    cdef int check_result(self, int result, str caller) except -1:
         """Raises for a call that failed, and remembers if NCCL will not recover. Needs the lock."""
         if result == IN_PROGRESS:
             self.nonblocking = True  # the environment, or another library, may have made it so
@@ -147,7 +147,7 @@ cdef class Handle:
             except BaseException as error:
                 self.mark_stalled(f"{caller} was ended by {type(error).__name__}")
                 raise
-        return self.check(state, caller) if state != SUCCESS else 0
+        return self.check_result(state, caller) if state != SUCCESS else 0
 
     def synchronize(self, deadline):
         """Waits for all issued work. The lock is free between polls, for other threads' calls."""
@@ -158,7 +158,7 @@ cdef class Handle:
             self.acquire(caller, deadline)
             try:
                 state = async_state(self.pointer)
-                self.check(state, caller)
+                self.check_result(state, caller)
                 if state == SUCCESS:
                     if ticket is None:
                         ticket = self.work.seal()

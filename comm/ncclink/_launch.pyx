@@ -1,6 +1,6 @@
 """The one way into NCCL for calls that move data."""
 
-from ._call cimport ALL_REDUCE, RECV, REDUCE, REDUCE_SCATTER, SEND, Operation, issue
+from ._call cimport ALL_REDUCE, BROADCAST, RECV, REDUCE, REDUCE_SCATTER, SEND, Operation, issue
 from ._cuda cimport PER_THREAD_STREAM
 from ._group cimport OpenGroup, current_group, open_groups
 from ._nccl cimport AVG, E4M3, E5M2, SUCCESS, SUM, UINT8, nccl
@@ -41,7 +41,7 @@ cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except
         with nogil:
             result = issue(call, size, rank)
         if result != SUCCESS:
-            handle.check(result, caller)
+            handle.check_result(result, caller)
         if handle.nonblocking:
             settle_holding(handle, caller, x, out)
         if on_gpu:
@@ -101,6 +101,11 @@ def launch_raw(
     call.op = read_code(caller, "op", op, AVG)
     name = "peer" if operation == SEND or operation == RECV else "root"
     call.root = read_rank(caller, name, root, handle.size)
+    cdef bint is_root = call.root == handle.rank
+    cdef bint reads = operation != RECV and (is_root or operation != BROADCAST)
+    cdef bint writes = operation != SEND and (is_root or operation != REDUCE)
+    if count and ((reads and not send) or (writes and not recv)):
+        raise ValueError(f"{caller}: a buffer is null, but count={count}; pass array.data.ptr")
     if call.type >= E4M3 and operation in (ALL_REDUCE, REDUCE, REDUCE_SCATTER):
         check_float8_reduction(handle, caller, &call)
     launch(handle, caller, &call, None, None, False)

@@ -19,7 +19,7 @@ cdef class Lock:
         """Waits its turn. `keep_waiting` is called now and then, and raises to give up."""
         turn = threading.Lock()
         turn.acquire()
-        waiter = (PyThread_get_thread_ident(), turn)
+        waiter = (<unsigned long>PyThread_get_thread_ident(), turn)
         # Nothing between this attempt and the queueing lets another thread run.
         if self.try_acquire():
             return
@@ -48,4 +48,4 @@ cdef class Lock:
         self.owner = 0
 
     def is_mine(self):
-        return self.depth > 0 and self.owner == PyThread_get_thread_ident()
+        return self.depth > 0 and self.owner == <unsigned long>PyThread_get_thread_ident()

@@ -15,6 +15,13 @@ import math
 from . import _cuda
 from ._array_kind import Unreadable
 
+
+cdef extern from *:
+    """
+    #define read_descriptor(getter, x) Py_TYPE(getter)->tp_descr_get(getter, x, NULL)
+    """
+    object read_descriptor(object getter, object x)
+
 cdef dict FAMILY_NAMES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
@@ -57,16 +64,43 @@ cdef class BufferKind(_NumpyTyped):
 cdef class AttributeKind(_NumpyTyped):
     """CuPy, whose attributes are far faster than its DLPack export."""
 
+    cdef object data, size, dtype, c_contiguous, pointer, device_id
+    cdef object cuda
+
+    def __init__(self, array_type, cuda):
+        """`cuda` is the module with `MemoryPointer`, `get_current_stream` and `runtime`."""
+        self.cuda = cuda
+        self.data = descriptor(array_type.data)
+        self.size = descriptor(array_type.size)
+        self.dtype = descriptor(array_type.dtype)
+        self.c_contiguous = descriptor(array_type._c_contiguous)
+        self.pointer = descriptor(cuda.MemoryPointer.ptr)
+        self.device_id = descriptor(cuda.MemoryPointer.device_id)
+
     cdef int read(self, x, Array* array) except -1:
-        memory = x.data
-        array.data = <char*><size_t>memory.ptr
-        array.device = memory.device_id
-        array.size = x.size
-        array.dtype = self.find_dtype(x.dtype)
+        memory = read_descriptor(self.data, x)
+        array.data = <char*><size_t>read_descriptor(self.pointer, memory)
+        array.device = read_descriptor(self.device_id, memory)
+        array.size = read_descriptor(self.size, x)
+        array.dtype = self.find_dtype(read_descriptor(self.dtype, x))
         array.rows = ROWS_UNREAD
-        array.flaw = SOUND if x._c_contiguous is True else STRIDED
+        array.flaw = SOUND if read_descriptor(self.c_contiguous, x) is True else STRIDED
         array.read_only = False
         return 0
+
+    cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
+        try:
+            stream[0] = self.cuda.get_current_stream(array.device).ptr
+        except self.cuda.runtime.CUDARuntimeError:  # CuPy needs a GPU to answer
+            return 0
+        return 1
+
+
+cdef object descriptor(attribute):
+    """Looked up once: finding an attribute costs more than reading it."""
+    if not hasattr(type(attribute), "__get__"):
+        raise TypeError(f"{attribute!r} is not a descriptor")
+    return attribute
 
 
 cdef class InterfaceKind(ArrayKind):

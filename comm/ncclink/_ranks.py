@@ -64,9 +64,9 @@ def run_ranks(
 def _watch(processes: list[subprocess.Popen[bytes]], folder: Path, deadline: Deadline) -> None:
     while True:
         running = [rank for rank, process in enumerate(processes) if process.poll() is None]
-        if _first_failure(processes, folder) is not None:
+        if (failure := _first_failure(processes, folder)) is not None:
             time.sleep(_GRACE)
-            raise _first_failure(processes, folder) or AssertionError
+            raise _first_failure(processes, folder) or failure
         if not running:
             return
         deadline.pause(f"ranks {running} to finish")
@@ -74,12 +74,13 @@ def _watch(processes: list[subprocess.Popen[bytes]], folder: Path, deadline: Dea
 
 def _first_failure(processes: list[subprocess.Popen[bytes]], folder: Path) -> BaseException | None:
     """A rank that died goes before one that raised, since its death makes its peers raise."""
-    raised = []
+    raised: list[tuple[float, bytes, str, int]] = []
     for rank, process in enumerate(processes):
         status = process.poll()
         report = folder / f"error-{rank}"
         if report.exists():
-            raised.append((*pickle.loads(report.read_bytes()), rank))
+            failed_at, pickled, trace = pickle.loads(report.read_bytes())
+            raised.append((failed_at, pickled, trace, rank))
         elif status is not None and status < 0:
             return Error(f"testing.run: rank {rank} was killed by {signal.Signals(-status).name}")
         elif status is not None and (status or not (folder / f"result-{rank}").exists()):

@@ -14,12 +14,6 @@ from .._ndarrays import AttributeKind
 class _Arrays(AttributeKind):
     contiguous_cure = "cupy.ascontiguousarray({})"
 
-    def current_stream(self, x: Any, device: int) -> int | None:
-        try:
-            return int(cupy.cuda.get_current_stream(device).ptr)
-        except cupy.cuda.runtime.CUDARuntimeError:  # CuPy needs a GPU to answer
-            return None
-
     def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
         try:
             with x.device:
@@ -35,7 +29,7 @@ def _is_instance(obj: object, module_name: str, class_name: str) -> bool:
 
 
 def array_kind(x: object) -> AttributeKind | None:
-    return _Arrays() if isinstance(x, cupy.ndarray) else None
+    return _Arrays(cupy.ndarray, cupy.cuda) if isinstance(x, cupy.ndarray) else None
 
 
 def stream_attributes(stream: object) -> tuple[str, str] | None:

@@ -35,7 +35,7 @@ def array_kind(x: object) -> TensorKind | None:
     if not isinstance(x, torch.Tensor):
         return None
     _compat.require_exchange_api()
-    return _Tensors(torch.Tensor, torch.is_grad_enabled)
+    return _Tensors(torch.Tensor, torch.is_grad_enabled, _compat.find_shortcuts())
 
 
 def stream_attributes(stream: object) -> tuple[str, str] | None:
@@ -57,9 +57,9 @@ def group_members(group: object) -> tuple[object, int, int] | None:
     return _compat.group_store(group), group.size(), group.rank()
 
 
-def master_store(master: tuple[str, int], serves: bool, seconds: float) -> dist.Store:
+def master_store(master: tuple[str, int], serves: bool, seconds: float) -> object:
     """torch's store at this address. A server that this process already runs there is shared."""
     timeout = datetime.timedelta(seconds=min(max(seconds, 1.0), _LONGEST_STORE_TIMEOUT))
-    return dist.TCPStore(
+    return dist.TCPStore(  # type: ignore[attr-defined]
         *master, is_master=serves, timeout=timeout, wait_for_workers=False, multi_tenant=True
     )

@@ -1,0 +1,13 @@
+import enum
+
+class Operation(enum.IntEnum):
+    ALL_REDUCE = 0
+    BROADCAST = 1
+    REDUCE = 2
+    ALL_GATHER = 3
+    REDUCE_SCATTER = 4
+    ALL_TO_ALL = 5
+    GATHER = 6
+    SCATTER = 7
+    SEND = 8
+    RECV = 9

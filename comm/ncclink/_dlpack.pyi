@@ -1,0 +1,13 @@
+from collections.abc import Callable
+
+from typing_extensions import disjoint_base
+
+from ._array_kind import ArrayKind
+
+@disjoint_base
+class TensorKind(ArrayKind):
+    def __init__(
+        self, tensor_type: type, is_grad_enabled: Callable[[], bool], shortcuts: object
+    ) -> None: ...
+
+class CapsuleKind(ArrayKind): ...

@@ -1,0 +1,41 @@
+from collections.abc import Callable
+from typing import final
+
+from ._cuda import Device
+from ._effective import Setting
+from ._issued_work import IssuedWork
+from ._lock import Lock
+from ._nccl import Slot
+from ._waiting import Deadline
+
+def find_handle(pointer: int) -> Handle | None: ...
+
+@final
+class Handle:
+    pointer: int
+    size: int
+    rank: int
+    device: int
+    owned: bool
+    closed: bool
+    nonblocking: bool
+    timeout: float
+    gpu: Device | None
+    work: IssuedWork
+    lock: Lock
+    is_alive: Callable[[], bool] | None
+    settings: dict[str, Setting] | None
+    unfinished_slot: Slot | None
+    failure: str | None
+    def __init__(
+        self, pointer: int, size: int, rank: int, device: int, owned: bool, timeout: float
+    ) -> None: ...
+    def __del__(self) -> None: ...
+    def mark_closed(self, reason: str) -> bool: ...
+    def mark_stalled(self, cause: str) -> None: ...
+    def mark_failed(self, error: BaseException) -> None: ...
+    def is_closed(self) -> bool: ...
+    def require_open(self, caller: str) -> int: ...
+    def acquire(self, caller: str, deadline: Deadline | None) -> int: ...
+    def settle(self, caller: str) -> int: ...
+    def synchronize(self, deadline: Deadline) -> None: ...

@@ -1,0 +1,1 @@
+"""Run `python -m bench` from the repository's root."""

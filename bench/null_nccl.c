@@ -1,0 +1,28 @@
+/* An NCCL that does nothing, so that a benchmark sees only the cost of getting to it. */
+#include <stdlib.h>
+#include <string.h>
+
+int ncclGetVersion(int *version) { return *version = 23007, 0; }
+int ncclGetUniqueId(char *id) { return memset(id, 1, 128), 0; }
+const char *ncclGetErrorString(void) { return "error"; }
+const char *ncclGetLastError(void) { return ""; }
+int ncclCommInitRank(void **comm) { return *comm = malloc(8), 0; }
+int ncclCommInitRankConfig(void **comm) { return *comm = malloc(8), 0; }
+int ncclCommDestroy(void *comm) { return free(comm), 0; }
+
+#define ANSWERS(name, value) \
+    int name(void *comm, int *out) { return *out = value, 0; }
+ANSWERS(ncclCommGetAsyncError, 0) ANSWERS(ncclCommCount, 1) ANSWERS(ncclCommUserRank, 0)
+ANSWERS(ncclCommCuDevice, 0)
+
+#define SUCCEEDS(name) \
+    int name(void) { return 0; }
+SUCCEEDS(ncclAllReduce) SUCCEEDS(ncclBroadcast) SUCCEEDS(ncclBcast) SUCCEEDS(ncclReduce)
+SUCCEEDS(ncclAllGather) SUCCEEDS(ncclReduceScatter) SUCCEEDS(ncclAlltoAll) SUCCEEDS(ncclGather)
+SUCCEEDS(ncclScatter) SUCCEEDS(ncclSend) SUCCEEDS(ncclRecv) SUCCEEDS(ncclGroupStart)
+SUCCEEDS(ncclGroupEnd) SUCCEEDS(ncclCommFinalize) SUCCEEDS(ncclCommAbort)
+
+#define ABSENT(name) \
+    int name(void) { return 5; }
+#include "absent.h"
+ABSENT(ncclCommInitAll) ABSENT(ncclCommInitRankScalable) ABSENT(ncclCommSplit)

@@ -1,0 +1,30 @@
+"""Interleaved timing, and the rows that the benchmark prints."""
+
+import statistics
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+Samples = dict[str, list[float]]
+
+
+class Row(NamedTuple):
+    work: str
+    measured: str
+    target: str = ""
+    met: bool = True
+
+
+def interleave(contenders: Mapping[str, Callable[[], float]], rounds: int) -> Samples:
+    """Each round times every contender once, so that the machine's noise hits all alike."""
+    samples: Samples = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name, seconds_per_call in contenders.items():
+            samples[name].append(seconds_per_call())
+    return {name: times[1:] for name, times in samples.items()}  # the first round warms up
+
+
+def compare(samples: Samples, first: str, second: str) -> tuple[float, str]:
+    """The median of the rounds' ratios, and the two median times as text."""
+    ratio = statistics.median(a / b for a, b in zip(samples[first], samples[second], strict=True))
+    times = (f"{name} {statistics.median(samples[name]) * 1e6:,.3f} µs" for name in (first, second))
+    return ratio, ", ".join(times)

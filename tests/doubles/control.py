@@ -61,7 +61,7 @@ class Cuda:
 
 
 class InterfaceArray:
-    def __init__(self, pointer, shape, read_only=False, **overrides):
+    def __init__(self, pointer, shape, /, read_only=False, **overrides):
         self.pointer = pointer
         defaults = {"version": 3, "shape": shape, "typestr": "<f4", "stream": 1}
         self.__cuda_array_interface__ = defaults | {"data": (pointer, read_only)} | overrides
@@ -104,6 +104,9 @@ class Unkind:
             for name, *words in lines
             if not names or name in names
         ]
+
+    def clear(self):
+        self.library.unkind_clear_log()
 
     def names(self, since=0):
         return [call.name for call in self.calls()[since:]]

@@ -38,6 +38,7 @@ static size_t log_length;
 static _Thread_local struct { int depth, error, count; ncclComm_t comms[256]; } group;
 
 const char *unkind_log(void) { return log_text; }
+void unkind_clear_log(void) { memset(log_text, 0, log_length), log_length = 0; }
 
 __attribute__((format(printf, 1, 2))) static void record(const char *format, ...) {
     va_list arguments;
@@ -122,7 +123,10 @@ static void complete(ncclComm_t comm) {
 }
 
 static int start(ncclComm_t comm) {
-    if (!comm->blocking) return comm->polls_left = 3, ncclInProgress;
+    if (!comm->blocking) {
+        comm->polls_left = 3;
+        return ncclInProgress;
+    }
     wait_for_peer(comm);
     complete(comm);
     return ncclSuccess;

@@ -1,0 +1,41 @@
+"""The host library's exports, against the real NCCL's."""
+
+import ctypes
+import importlib.util
+import subprocess
+from pathlib import Path
+
+from ncclink._locate import HOST_LIBRARY
+from tests.host.api import USAGE, through_c
+
+REAL = Path(
+    importlib.util.find_spec("nvidia.nccl").submodule_search_locations[0], "lib/libnccl.so.2"
+)
+
+
+def exports(path):
+    lines = subprocess.check_output(["nm", "-D", "--defined-only", path], text=True).splitlines()
+    return {line.split()[-1] for line in lines if line.split()[1] == "T"}
+
+
+def test_every_function_of_nccl_is_defined_and_nothing_else_is_exported():
+    ours = exports(HOST_LIBRARY)
+    assert {name for name in exports(REAL) if name.startswith("nccl")} - ours == set()
+    assert {name for name in ours if not name.startswith(("nccl", "_"))} == set()
+
+
+@through_c(1)
+def test_a_function_that_it_lacks_returns_an_error_with_its_name(api):
+    for name in ("CommRegister", "MemAlloc", "RedOpCreatePreMulSum", "DevCommCreate"):
+        assert getattr(api, name)(api.ready(), None, None) == USAGE
+        assert f"nccl{name} is not available" in api.last_error()
+
+
+@through_c(1)
+def test_the_version_and_the_error_strings_are_nccls(api):
+    version, real = ctypes.c_int(), ctypes.CDLL(REAL)
+    assert api.GetVersion(ctypes.byref(version)) == 0 and version.value == 23007
+    real.ncclGetErrorString.restype = ctypes.c_char_p
+    for code in (-1, *range(8), 99):
+        assert api.GetErrorString(code) == real.ncclGetErrorString(code)
+    assert api.GetErrorString(8) == b"timeout"

@@ -1,0 +1,79 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ncclink import _demo
+from ncclink._locate import HOST_LIBRARY
+from tests.support.processes import LOOPBACK, TIMEOUT, gpu_environment, python
+
+
+def ncclink_command(*arguments, **env):
+    command = [sys.executable, "-m", "ncclink", *arguments]
+    return subprocess.run(
+        command, env=os.environ | LOOPBACK | env, capture_output=True, text=True, timeout=TIMEOUT
+    )
+
+
+def test_the_demo_says_that_it_uses_the_host_library_and_checks_its_sums():
+    result = ncclink_command("demo", CUDA_VISIBLE_DEVICES="")
+    lines = result.stdout.splitlines()
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "No GPU" in lines[0] and "host library" in lines[0]
+    assert lines.count("  all-reduce through CuPy: [6.0, 12.0, 18.0, 24.0] ok") == 2
+
+
+@pytest.mark.gpu
+def test_the_demo_uses_real_nccl_on_a_gpu():
+    result = ncclink_command("demo", **gpu_environment(1))
+    assert result.returncode == 0 and result.stdout.startswith("Using NCCL"), result.stderr
+
+
+def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
+    report = {
+        "config": None,
+        "start": [],
+        "shared": True,
+        "ncclink": [1, 2, 3, 4],
+        "CuPy": [1, 2, 3, 5],
+    }
+    monkeypatch.setenv("NCCLINK_LIBRARY", "host")
+    monkeypatch.setattr(_demo.testing, "run", lambda *_, **__: [report])
+    assert _demo.main() == 1
+    assert "[1, 2, 3, 5] WRONG" in capsys.readouterr().out
+
+
+def test_the_demo_without_cupy_says_what_to_install():
+    program = """
+        import sys
+        sys.modules["cupy"] = None
+        from ncclink._cli import main
+        sys.exit(main(["demo"]))
+    """
+    result = python(program, check=False)
+    assert (
+        result.returncode == 1
+        and "cupy-cuda12x" in result.stderr
+        and "Traceback" not in result.stderr
+    )
+
+
+def test_host_puts_the_host_library_under_every_library():
+    program = (
+        "import ctypes, torch, cupy.cuda.nccl as cupy_nccl, nccl.core, ncclink\n"
+        "ours = ncclink.unique_id()[:8]\n"
+        "assert bytes(cupy_nccl.get_unique_id()[:8]) == ours\n"
+        "assert bytes(nccl.core.get_unique_id())[:8] == ours\n"
+        "assert torch.cuda.nccl.unique_id()[:8] == ours\n"
+        "print(ncclink.library_info().path)"
+    )
+    result = ncclink_command("host", sys.executable, "-c", program)
+    assert result.stdout.strip() == str(HOST_LIBRARY), result.stderr
+
+
+def test_host_passes_arguments_and_status_through():
+    result = ncclink_command("host", "--", "sh", "-c", 'echo "$0"; exit 7', "--help")
+    assert (result.returncode, result.stdout) == (7, "--help\n")
+    assert ncclink_command("host", "no-such-command").returncode == 127
+    assert "give the command to run" in ncclink_command("host").stderr

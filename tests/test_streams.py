@@ -1,0 +1,239 @@
+"""Which stream and device NCCL gets, and how long memory is kept."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+
+import ncclink
+from tests.support.arrays import cupy_over
+from tests.support.processes import GPU, GPU_CUPY, GPU_TORCH, on_ranks, on_unkind
+
+
+def last_stream(nccl):
+    return nccl.calls("AllReduce")[-1].stream
+
+
+@on_unkind()
+def test_a_tensor_follows_torchs_current_stream_unless_told(nccl):
+    import torch
+
+    x, side, other = torch.empty(4, device="cuda"), torch.cuda.Stream(), torch.cuda.Stream()
+    with nccl.create() as comm:
+        comm.all_reduce(x)
+        assert last_stream(nccl) == 0
+        with torch.cuda.stream(side):
+            comm.all_reduce(x)
+            assert last_stream(nccl) == side.cuda_stream != 0
+            with pytest.raises(ValueError, match="x is on stream .* out is on .* pass stream="):
+                comm.all_reduce(x, nccl.cuda.array())
+            comm.all_reduce(x, nccl.cuda.array(), stream=other)
+            assert last_stream(nccl) == other.cuda_stream
+        comm.all_reduce(x, nccl.cuda.array())  # 0 and 1 both name the default stream
+        generic = torch.Stream("cuda")
+        comm.all_reduce(x, stream=generic)
+        assert last_stream(nccl) == generic.native_handle
+        assert nccl.cuda.stream_waits == 0
+
+
+@on_unkind()
+def test_a_cupy_array_follows_cupys_current_stream(nccl):
+    import cupy
+
+    # CuPy's own look-up needs a GPU; the test under the gpu marker goes through it.
+    nccl.cuda.device = 1
+    current = cupy.cuda.ExternalStream(nccl.cuda.new_stream())
+    nccl.cuda.device = 0
+    cupy.cuda.get_current_stream = {1: current}.get
+    with nccl.create(device=1) as comm:
+        comm.all_reduce(cupy_over(np.zeros(4, "f"), device=1))
+        assert last_stream(nccl) == current.ptr
+
+
+@on_unkind()
+def test_every_form_of_stream_argument(nccl):
+    import cupy
+
+    pointer = nccl.cuda.new_stream()
+
+    class WithProtocol:
+        def __cuda_stream__(self):
+            return 0, pointer
+
+    with nccl.create() as comm:
+        silent = nccl.cuda.array(stream=None)
+        for stream in (
+            pointer,
+            np.uint64(pointer),
+            WithProtocol(),
+            cupy.cuda.ExternalStream(pointer),
+        ):
+            comm.all_reduce(silent, stream=stream)
+            assert last_stream(nccl) == pointer
+            comm.barrier(stream=stream)
+            assert last_stream(nccl) == pointer
+        comm.all_reduce(nccl.cuda.array(stream=pointer))
+        assert last_stream(nccl) == pointer
+        with pytest.raises(ValueError, match="cannot tell .* pass stream="):
+            comm.all_reduce(silent)
+
+
+@on_unkind()
+def test_the_per_thread_stream_is_refused_on_a_nonblocking_communicator(nccl):
+    with nccl.create(blocking=False) as comm:
+        for call in (
+            lambda: comm.all_reduce(nccl.cuda.array(), stream=2),
+            lambda: comm.all_reduce(nccl.cuda.array(stream=2)),
+            lambda: ncclink.cupy.as_communicator(comm).allReduce(0, 0, 0, 7, 0, 2),
+        ):
+            with pytest.raises(ValueError, match="per-thread default stream.*thread of NCCL's"):
+                call()
+    assert not nccl.calls("AllReduce")
+    with nccl.create() as comm:
+        comm.all_reduce(nccl.cuda.array(), stream=2)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+@on_unkind()
+def test_an_array_on_another_stream_is_held_until_that_work_completes(nccl, grouped):
+    import contextlib
+
+    with nccl.create() as comm:
+        arrays = [nccl.cuda.array(), nccl.cuda.array()]
+        watchers = [weakref.ref(array) for array in arrays]
+        nccl.peer_dead = True
+        with ncclink.group() if grouped else contextlib.nullcontext():
+            comm.all_reduce(*arrays, stream=nccl.cuda.new_stream())
+            arrays.clear()
+        nccl.peer_dead = False
+        comm.all_reduce(nccl.cuda.array())
+        assert all(watcher() for watcher in watchers)
+        nccl.cuda.complete_all()
+        comm.all_reduce(nccl.cuda.array())
+        assert not any(watcher() for watcher in watchers)
+
+
+@on_unkind()
+def test_held_arrays_outlive_a_dropped_communicator(nccl):
+    comm, array = nccl.create(), nccl.cuda.array()
+    watcher, nccl.peer_dead = weakref.ref(array), True
+    comm.all_reduce(array, stream=nccl.cuda.new_stream())
+    with pytest.warns(ResourceWarning):
+        del comm, array
+    assert watcher() is not None
+    nccl.cuda.complete_all()
+    nccl.create().close()
+    assert watcher() is None
+
+
+@on_unkind()
+def test_torch_does_not_reuse_memory_that_another_stream_still_needs(nccl):
+    import torch
+
+    foreign = nccl.cuda.new_stream()
+    with nccl.create() as comm:
+        nccl.peer_dead = True
+        for stream, held in [(torch.cuda.Stream(), False), (foreign, True)]:
+            x = torch.empty(1024, device="cuda")
+            address, watcher = x.data_ptr(), weakref.ref(x)
+            comm.all_reduce(x, stream=stream)
+            del x
+            assert (watcher() is not None) == held  # record_stream needs no reference
+            assert torch.empty(1024, device="cuda").data_ptr() != address
+
+        # The result is new memory, which work on the current stream may have just let go of.
+        side = torch.cuda.Stream()
+        nccl.peer_dead = False
+        nccl.cuda.stall(0)
+        comm.all_gather(torch.empty(4, device="cuda"), stream=side)
+        assert nccl.cuda.is_stalled(side.cuda_stream)
+        nccl.cuda.destroy_stream(foreign)
+        nccl.cuda.complete_all()
+
+
+@pytest.mark.parametrize("stuck", [0, 1, 2])
+@on_unkind()
+def test_synchronize_covers_every_stream_even_one_that_is_gone(nccl, stuck):
+    comm, streams = nccl.create(), [nccl.cuda.new_stream(), 1, nccl.cuda.new_stream()]
+    for index, stream in enumerate(streams):
+        nccl.peer_dead = index == stuck
+        comm.all_reduce(nccl.cuda.array(stream=stream))
+    nccl.cuda.destroy_stream(streams[0])
+    with pytest.raises(TimeoutError):
+        comm.synchronize(0.05)
+    comm.abort()
+
+
+@on_unkind()
+def test_events_are_reused(nccl):
+    streams = [nccl.cuda.new_stream() for _ in range(3)]
+    with nccl.create() as comm:
+        for index in range(1000):
+            comm.all_reduce(nccl.cuda.array(), stream=streams[index % 3])
+    assert nccl.cuda.events_created <= 2
+
+
+@on_unkind()
+def test_a_call_under_graph_capture_leaves_nothing_to_wait_for(nccl):
+    stream, array = nccl.cuda.new_stream(), nccl.cuda.array()
+    watcher = weakref.ref(array)
+    with nccl.create() as comm:
+        nccl.cuda.set_capturing(stream, True)
+        comm.all_reduce(array, stream=stream)
+        nccl.cuda.set_capturing(stream, False)
+        del array
+        comm.synchronize(5)
+        assert watcher() is not None
+    gc.collect()
+    assert watcher() is None
+
+
+@on_unkind()
+def test_constructors_use_the_chosen_device_and_leave_the_current_one(nccl):
+    nccl.cuda.device = 1
+    x = nccl.cuda.array()
+    with nccl.create() as comm:
+        assert comm.device == nccl.calls("Init")[-1].device == 1
+    nccl.cuda.device = 0
+    for device in (1, "cuda:1"):
+        with nccl.create(device=device) as comm, comm.split(0) as child:
+            assert comm.device == child.device == nccl.calls("Init")[-1].device == 1
+            comm.all_reduce(x)
+            assert nccl.calls("AllReduce")[-1].device == 1
+            comm.barrier()
+            assert nccl.cuda.device == 0
+
+
+@on_unkind()
+def test_devices_of_torch_and_cupy_are_understood(nccl):
+    import cupy
+    import torch
+
+    for device in (torch.device("cuda", 1), cupy.cuda.Device(1)):
+        with nccl.create(device=device) as comm:
+            assert comm.device == 1
+    with pytest.raises(ValueError, match="not a GPU"):
+        nccl.create(device=torch.device("cpu"))
+
+
+@on_ranks(2, GPU)
+def test_a_collective_runs_after_slow_work_on_the_current_stream(comm, arrays, engine):
+    import cupy
+    import torch
+
+    x, late = arrays.put(np.zeros(1024, "f")), arrays.put(np.ones(1024, "f"))
+    comm.all_reduce(x)
+    comm.synchronize()
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(500_000_000)
+        torch.as_tensor(x, device="cuda").copy_(torch.as_tensor(late, device="cuda"))
+    current = {
+        GPU_TORCH: torch.cuda.stream(stream),
+        GPU_CUPY: cupy.cuda.ExternalStream(stream.cuda_stream),
+    }
+    with current[engine]:
+        comm.all_reduce(x)
+    comm.synchronize()
+    assert stream.query() and (arrays.get(x) == 2).all()

@@ -57,7 +57,7 @@ def environment(tmp_path_factory):
 @pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
 def test_the_installed_package_runs_the_demo(form, repository, environment, tmp_path):
     if form == "git":
-        source = f"git+file://{repository}"
+        source = f"git+file://localhost{repository}"
     else:
         run(
             sys.executable,

@@ -216,6 +216,8 @@ def test_a_refused_column_view_leaves_its_neighbours_and_the_communicator_alone(
     ]:
         with pytest.raises(error, match="broadcast: x "):
             comm.broadcast(x, root=0)
+    with pytest.raises(TypeError, match="has a mask"):
+        comm.all_reduce(np.ma.ones(3))
     assert (matrix == comm.rank + 1).all()
     assert comm.all_reduce(frozen, np.empty(3)).tolist() == [2, 2, 2]
 

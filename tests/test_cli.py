@@ -22,6 +22,7 @@ def test_the_demo_says_that_it_uses_the_host_library_and_checks_its_sums():
     assert (result.returncode, result.stderr) == (0, "")
     assert "No GPU" in lines[0] and "host library" in lines[0]
     assert lines.count("  all-reduce through CuPy: [6.0, 12.0, 18.0, 24.0] ok") == 2
+    assert lines.count("  all-reduce through torch.distributed: [12.0, 24.0, 36.0, 48.0] ok") == 2
 
 
 @pytest.mark.gpu
@@ -37,6 +38,7 @@ def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):
         "shared": True,
         "ncclink": [1, 2, 3, 4],
         "CuPy": [1, 2, 3, 5],
+        "torch.distributed": [1, 2, 3, 4],
     }
     monkeypatch.setenv("NCCLINK_LIBRARY", "host")
     monkeypatch.setattr(_demo.testing, "run", lambda *_, **__: [report])

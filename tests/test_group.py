@@ -4,6 +4,7 @@ import weakref
 import pytest
 
 import ncclink
+from tests.doubles.control import InterfaceArray
 from tests.support.processes import on_unkind
 from tests.support.timing import in_thread
 
@@ -69,6 +70,12 @@ def test_a_send_to_self_reaches_nccl_only_with_a_matching_recv(nccl):
         with pytest.raises(ValueError, match=r"differ in size or type \(4 and 8"), ncclink.group():
             comm.send(nccl.cuda.array(4), 0)
             comm.recv(nccl.cuda.array(8), 0)
+        whole = nccl.cuda.array(8)
+        with pytest.raises(ValueError, match="overlap"), ncclink.group():
+            comm.send(InterfaceArray(whole.pointer, (4,)), 0)
+            comm.recv(InterfaceArray(whole.pointer + 8, (4,)), 0)
+        with pytest.raises(ValueError, match="this rank itself"):
+            ncclink.cupy.as_communicator(comm).send(whole.pointer, 4, 7, 0, 0)
         assert not nccl.calls("Send", "Recv")
 
 
@@ -94,3 +101,16 @@ def test_a_group_belongs_to_its_thread(nccl):
         assert nccl.names()[-1] == "launch"
         with pytest.raises(ncclink.Error, match="same thread"):
             in_thread(group.__exit__, None, None, None).result(20)
+
+
+@on_unkind()
+def test_work_of_a_healthy_communicator_is_followed_when_another_in_its_group_fails(nccl):
+    aborted, healthy = nccl.create(blocking=False), nccl.create(blocking=False)
+    nccl.peer_dead = True
+    with pytest.raises(ncclink.ClosedError), ncclink.group():
+        aborted.all_reduce(nccl.cuda.array())
+        healthy.all_reduce(nccl.cuda.array())
+        aborted.abort()
+    with pytest.raises(TimeoutError):
+        healthy.synchronize(0.05)
+    healthy.abort()

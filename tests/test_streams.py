@@ -1,5 +1,6 @@
 """Which stream and device NCCL gets, and how long memory is kept."""
 
+import contextlib
 import gc
 import weakref
 
@@ -9,6 +10,7 @@ import pytest
 import ncclink
 from tests.support.arrays import cupy_over
 from tests.support.processes import GPU, GPU_CUPY, GPU_TORCH, on_ranks, on_unkind
+from tests.support.timing import in_thread
 
 
 def last_stream(nccl):
@@ -97,8 +99,6 @@ def test_the_per_thread_stream_is_refused_on_a_nonblocking_communicator(nccl):
 @pytest.mark.parametrize("grouped", [False, True])
 @on_unkind()
 def test_an_array_on_another_stream_is_held_until_that_work_completes(nccl, grouped):
-    import contextlib
-
     with nccl.create() as comm:
         arrays = [nccl.cuda.array(), nccl.cuda.array()]
         watchers = [weakref.ref(array) for array in arrays]
@@ -237,3 +237,58 @@ def test_a_collective_runs_after_slow_work_on_the_current_stream(comm, arrays, e
         comm.all_reduce(x)
     comm.synchronize()
     assert stream.query() and (arrays.get(x) == 2).all()
+
+
+@on_unkind()
+def test_a_chosen_stream_protects_a_tensor_even_while_it_is_current(nccl):
+    import torch
+
+    foreign = nccl.cuda.new_stream()
+    with nccl.create() as comm:
+        nccl.peer_dead = True
+        for side in (torch.cuda.Stream(), torch.cuda.ExternalStream(foreign)):
+            x = torch.empty(1024, device="cuda")
+            address = x.data_ptr()
+            with torch.cuda.stream(side):
+                comm.all_reduce(x, stream=torch.cuda.current_stream())
+            if side.cuda_stream == foreign:
+                nccl.cuda.destroy_stream(foreign)  # so torch must not have recorded it
+            del x
+            assert torch.empty(1024, device="cuda").data_ptr() != address
+        nccl.cuda.complete_all()
+
+
+@on_unkind()
+def test_finished_work_is_let_go_by_repeated_calls_and_by_short_borrows(nccl):
+    import cupy.cuda.nccl as cupy_nccl
+
+    theirs = cupy_nccl.NcclCommunicator(2, cupy_nccl.get_unique_id(), 0)
+    stream, watchers, nccl.peer_dead = nccl.cuda.new_stream(), [], True
+    for _ in range(50):
+        with ncclink.borrow(theirs) as comm:
+            watchers.append(weakref.ref(comm.all_reduce(nccl.cuda.array(), stream=stream)))
+        nccl.cuda.complete_all()
+    assert sum(watcher() is not None for watcher in watchers) == 1
+
+    with nccl.create() as comm:
+        watcher, x = (
+            weakref.ref(comm.all_reduce(nccl.cuda.array(), stream=stream)),
+            nccl.cuda.array(),
+        )
+        comm.all_reduce(x, stream=stream)
+        nccl.peer_dead = False
+        nccl.cuda.complete_all()
+        comm.all_reduce(x, stream=stream)
+        assert watcher() is None
+
+
+@on_unkind()
+def test_each_threads_per_thread_stream_is_waited_for(nccl):
+    comm, x = nccl.create(), nccl.cuda.array(stream=2)
+    nccl.peer_dead = True
+    in_thread(comm.all_reduce, x).result(20)
+    nccl.peer_dead = False
+    comm.all_reduce(x)
+    with pytest.raises(TimeoutError):
+        comm.synchronize(0.05)
+    comm.abort()

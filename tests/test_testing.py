@@ -27,6 +27,10 @@ def test_a_function_without_arguments_gets_a_launchers_environment():
     assert ncclink.testing.run(body, env={"EXTRA": "x"}) == [(0, 2, "x", True), (1, 2, "x", True)]
 
 
+def test_a_parameter_with_a_default_keeps_it():
+    assert ncclink.testing.run(lambda n=3: 2 * n, 1) == [6]
+
+
 def test_the_first_failure_is_raised_not_the_ones_that_it_causes():
     def body(comm):
         if comm.rank == 1:
@@ -52,7 +56,7 @@ def raise_unpicklable():
     [
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "rank 1 was killed by SIGKILL"),
         (lambda: os._exit(0), "rank 1 exited early, with status 0"),
-        (lambda: sys.exit(3), r"sys.exit\(3\)"),
+        (lambda: sys.exit(3), r"SystemExit\(3\)"),
         (raise_unpicklable, "Unpicklable: hard case"),
     ],
 )

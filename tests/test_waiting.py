@@ -1,8 +1,12 @@
 """Timeouts, Ctrl-C, threads and NCCL's errors, on the NCCL that hides nothing."""
 
+import contextlib
 import datetime
+import gc
 import pickle
+import threading
 import time
+import warnings
 import weakref
 
 import pytest
@@ -18,7 +22,7 @@ def assert_only_abort_is_left(nccl, comm):
     before = len(nccl.calls())
     x = nccl.cuda.array()
     for call in (lambda: comm.all_reduce(x), comm.barrier, comm.synchronize, comm.close):
-        with pytest.raises(ncclink.Error, match=r"unfinished work.*abort\(\)"):
+        with pytest.raises(ncclink.Error, match=r"unusable since.*abort\(\)"):
             call()
     assert nccl.names(before) == []
     comm.abort()
@@ -120,9 +124,6 @@ def test_a_nonblocking_call_returns_only_once_its_work_is_on_the_stream(nccl):
 @pytest.mark.parametrize("grouped", [False, True])
 @on_unkind()
 def test_a_nonblocking_call_can_be_left_and_keeps_its_array_until_abort(nccl, way, grouped):
-    import contextlib
-    import gc
-
     comm = nccl.create(blocking=False, timeout=1 if way == "timeout" else 30)
     nccl.peer_absent = True
     array = nccl.cuda.array()
@@ -140,13 +141,11 @@ def test_a_nonblocking_call_can_be_left_and_keeps_its_array_until_abort(nccl, wa
 @both_modes
 @on_unkind()
 def test_a_split_that_times_out_frees_parent_and_child_once(nccl, blocking):
-    import warnings
-
     comm = nccl.create(blocking=blocking)
     nccl.peer_absent = True
     with pytest.raises(TimeoutError, match="every rank to call split"):
         comm.split(0, timeout=0.1)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
         comm.abort()
     # A blocking split is still inside NCCL, where an abort would free memory under it.
     assert bool(caught) == blocking == (nccl.endings() == [])
@@ -263,3 +262,66 @@ def test_a_failure_in_the_life_cycle_leaves_no_handle_and_no_open_group(nccl, ca
     with nccl.create() as comm:
         comm.all_reduce(nccl.cuda.array())
         assert nccl.names()[-1] == "launch"
+
+
+@on_unkind()
+def test_ctrl_c_in_a_barrier_forbids_a_second_try_that_would_run_ahead(nccl):
+    comm = nccl.create()
+    nccl.peer_dead = True
+    with raises_on_ctrl_c():
+        comm.barrier()
+    assert_only_abort_is_left(nccl, comm)
+
+
+@on_unkind()
+def test_aborting_one_communicator_stops_those_that_share_its_abort_flag(nccl):
+    parent, stranger = nccl.create(split_share=True), nccl.create()
+    child, sibling = parent.split(0), parent.split(0)
+    child.abort()
+    assert_only_abort_is_left(nccl, parent)
+    assert_only_abort_is_left(nccl, sibling)
+    stranger.split(0).abort()
+    stranger.close()
+
+
+@on_unkind()
+def test_a_communicator_waits_while_one_that_shares_its_resources_is_destroyed(nccl):
+    with nccl.create(split_share=True) as parent:
+        child = parent.split(0)
+        nccl.peer_absent = True
+        closing = in_thread(child.close)
+        nccl.await_call("Destroy")
+        reducing = in_thread(parent.all_reduce, nccl.cuda.array())
+        time.sleep(0.2)
+        assert not nccl.calls("AllReduce")
+        nccl.peer_absent = False
+        closing.result(20), reducing.result(20)
+
+
+@on_unkind()
+def test_close_raises_if_another_thread_aborts_the_work_that_it_waits_for(nccl):
+    comm = nccl.create()
+    nccl.peer_dead = True
+    comm.all_reduce(nccl.cuda.array())
+    closing = in_thread(comm.close)
+    time.sleep(0.2)
+    comm.abort()
+    with pytest.raises(ncclink.ClosedError, match="aborted"):
+        closing.result(20)
+
+
+@pytest.mark.parametrize("step", ["start", "join"])
+@pytest.mark.parametrize("call", ["create", "split", "close"])
+@on_unkind()
+def test_ctrl_c_as_the_helper_starts_or_ends_leaks_no_handle(nccl, step, call):
+    comm, original = nccl.create(), getattr(threading.Thread, step)
+
+    def interrupted_once(thread):
+        setattr(threading.Thread, step, original)
+        raise KeyboardInterrupt
+
+    setattr(threading.Thread, step, interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        {"create": nccl.create, "split": lambda: comm.split(0), "close": comm.close}[call]()
+    comm.abort()
+    nccl.await_call(*(("Destroy", 1) if call == "close" else ("Abort", 2)))

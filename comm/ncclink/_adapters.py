@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 _HOOKS = {
     "cupy": "ncclink.cupy._hooks",
@@ -12,6 +12,14 @@ _HOOKS = {
     "numpy": "ncclink._numpy",
     "torch": "ncclink.torch._hooks",
 }
+
+
+class Loan(NamedTuple):
+    """An adapter's answer to `lend_handle`."""
+
+    address: int
+    is_alive: Callable[[], bool] | None = None  # None where the handle knows its real owner
+    nonblocking: bool = False
 
 
 def ask(hook_name: str, subject: object, *arguments: object) -> Any:

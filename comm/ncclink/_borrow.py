@@ -1,20 +1,32 @@
 """`borrow`: a `Communicator` on another library's handle."""
 
 from . import _adapters, _lifecycle
-from ._arguments import show
+from ._arguments import device_index, show
 from ._communicator import Communicator, wrap
+
+_TORCH_NON_MEMBER = -100  # what torch's new_group returns on a rank that it leaves out
 
 
 def borrow(obj: object, *, device: object = None) -> Communicator:
-    """Shares the handle of a CuPy communicator, which stays its owner and is kept alive."""
+    """Shares the handle of a torch process group, or of a CuPy or nccl4py communicator.
+
+    `obj` stays its owner, and is kept alive. If a torch group has no communicator yet, torch
+    creates it now, so all the group's ranks must make this call.
+    """
+    index = device_index("borrow", device)
     if isinstance(obj, Communicator):
-        found = obj.unsafe_get_ptr(), None
-    else:
-        found = _adapters.ask("lend_handle", obj)
-    if found is None:
-        raise TypeError(
-            f"borrow: obj must be a CuPy NcclCommunicator or NCCLBackend, not {show(obj)}; for a "
-            "torch group use Communicator.from_process_group, and for an address from_ptr"
+        loan = _adapters.Loan(obj.unsafe_get_ptr())
+    elif type(obj) is int and obj == _TORCH_NON_MEMBER:
+        raise ValueError(
+            "borrow: this rank is not a member of the torch group, so it has no handle; call "
+            "borrow, or Communicator.from_process_group, on the group's own ranks only"
         )
-    address, is_alive = found
-    return wrap(_lifecycle.adopt("borrow", address, device, is_alive), False, obj)
+    else:
+        loan = _adapters.ask("lend_handle", obj, index)
+    if loan is None:
+        raise TypeError(
+            f"borrow: obj must be a torch ProcessGroup, or a CuPy or nccl4py communicator, not "
+            f"{show(obj)}; torch's default group is torch.distributed.group.WORLD, a mesh's is "
+            "mesh.get_group(dim), and an address goes to Communicator.from_ptr"
+        )
+    return wrap(_lifecycle.adopt("borrow", loan, index), False, obj)

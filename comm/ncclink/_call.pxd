@@ -16,3 +16,4 @@ cdef struct Call:
     bint on_stream  # False for host memory, which is complete when the call returns
 
 cdef int issue(const Call* call, int size, int rank) noexcept nogil
+cdef size_t block_bytes(const Call* call) noexcept nogil

@@ -5,6 +5,10 @@ from ._nccl cimport IN_PROGRESS, SUCCESS, nccl
 cdef size_t[12] TYPE_BYTES = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1]
 
 
+cdef size_t block_bytes(const Call* call) noexcept nogil:
+    return call.count * TYPE_BYTES[call.type]
+
+
 cdef int issue(const Call* call, int size, int rank) noexcept nogil:
     cdef void* comm = call.comm
     cdef void* stream = <void*>call.stream
@@ -42,7 +46,7 @@ cdef inline bint failed(int result) noexcept nogil:
 
 cdef int issue_as_transfers(const Call* call, int size, int rank) noexcept nogil:
     """All-to-all, gather or scatter on an NCCL that lacks them."""
-    cdef size_t block = call.count * TYPE_BYTES[call.type]
+    cdef size_t block = block_bytes(call)
     cdef size_t send_step = 0 if call.operation == GATHER else block
     cdef size_t recv_step = 0 if call.operation == SCATTER else block
     cdef void* stream = <void*>call.stream

@@ -16,8 +16,7 @@ from ._call cimport (
 )
 from ._cuda cimport LEGACY_STREAM
 from ._dtypes cimport BOOLEAN, COMPLEX, OPAQUE, DType
-from ._group cimport current_group
-from ._launch cimport check_float8_reduction, launch, read_rank
+from ._launch cimport check_float8_reduction, check_peer, launch, read_rank
 from ._nccl cimport AVG, E4M3, MAX, MIN, PROD, SUM
 from ._streams cimport read_stream
 
@@ -96,11 +95,7 @@ cdef int transfer(Handle handle, str caller, Operation operation, x, peer, strea
         caller, "x" if sends else "out", x, INPUT if sends else OUTPUT, handle.device, &array
     )
     call.root = read_rank(caller, "peer", peer, handle.size)
-    if call.root == handle.rank and current_group() is None:
-        raise ValueError(
-            f"{caller}: peer={call.root} is this rank itself; put the send and its recv in one "
-            "`with ncclink.group()` block"
-        )
+    check_peer(handle, caller, call.root)
     call.operation, call.op, call.type = operation, SUM, array.dtype.nccl_type
     call.send = call.recv = array.data
     call.count = array.size * array.dtype.parts
@@ -115,7 +110,7 @@ cdef int check_divisible(str caller, x, ArrayKind kind, Array* array, size_t ran
     if not shape or shape[0] % ranks:
         raise ValueError(
             f"{caller}: x has shape {shape}, which cannot be cut into {ranks} parts along axis 0; "
-            f"make that axis a multiple of {ranks}"
+            f"pass an array whose axis 0 is a multiple of {ranks}"
         )
     return 0
 

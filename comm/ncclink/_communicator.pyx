@@ -97,7 +97,11 @@ cdef class Communicator:
     @staticmethod
     def from_ptr(address, owner=None):
         """Borrows the `ncclComm_t` at `address`, which `owner` must keep alive."""
-        return wrap(_lifecycle.adopt("from_ptr", address, None), False, owner)
+        loan = _adapters.Loan(_arguments.address("from_ptr", address))
+        cdef Handle handle = _lifecycle.adopt("from_ptr", loan)
+        if not handle.owned:  # other views, running calls and open groups need the owner too
+            handle.owners[id(owner)] = owner
+        return wrap(handle, False, owner)
 
     cdef inline Handle attached(self, str caller):
         cdef Handle handle = self.handle
@@ -195,21 +199,14 @@ cdef class Communicator:
                 _lifecycle.close(handle, timeout)
         elif handle is not None:
             Deadline("close", timeout)  # refuses the same bad timeouts as an owner does
-            self.detach()
+            self.handle = self.lender = None
 
     def abort(self):
         """Stops running work and frees the handle. A borrowed one is only detached."""
         if self.owns:
             _lifecycle.abort(self.handle)
-        elif self.handle is not None:
-            self.detach()
-
-    cdef int detach(self) except -1:
-        if self.handle.lock.depth:
-            # Letting go of the lender could destroy the handle under a call or an open group.
-            self.handle.lenders_in_use.append(self.lender)
-        self.handle = self.lender = None
-        return 0
+        else:
+            self.handle = self.lender = None
 
     def __enter__(self):
         self.open("with")

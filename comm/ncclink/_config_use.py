@@ -33,6 +33,13 @@ def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str
     return copy, settings
 
 
+def write_into(caller: str, target: Config, config: object, version: int) -> None:
+    """Makes another library's struct hold exactly the fields of `config`."""
+    source, _ = prepare(caller, Config.view(config), version)
+    for name in FIELDS:
+        setattr(target, name, getattr(source, name))
+
+
 def _check_combinations(caller: str, config: Config) -> None:
     if config.min_ctas is not None:
         if config.max_ctas is None:

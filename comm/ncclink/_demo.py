@@ -1,6 +1,7 @@
-"""`ncclink demo`: one config and one communicator, used through ncclink and through CuPy."""
+"""`ncclink demo`: one config and one communicator, used through ncclink, CuPy and torch."""
 
 import importlib
+import importlib.util
 import os
 from functools import partial
 from typing import Any
@@ -13,26 +14,30 @@ _VALUES = (1.0, 2.0, 3.0, 4.0)
 _ALLOWS_SHARED_GPU = (2, 30, 3)
 
 
-def _allocate(values: list[float], on_gpu: bool) -> tuple[Any, Any]:
-    """A CuPy array, and a function that reads it. Copies only, so no CUDA compiler is needed."""
+def _allocate(values: list[float], on_gpu: bool) -> tuple[Any, Any, Any]:
+    """A CuPy array, the array that owns its memory, and a function that reads it.
+
+    It only copies, so no CUDA compiler is needed.
+    """
     import cupy
     import numpy
 
     host = numpy.array(values, numpy.float32)
     if on_gpu:
         array = cupy.asarray(host)
-        return array, lambda: array.get().tolist()
+        return array, array, lambda: array.get().tolist()
     memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, device_id=0)
-    return cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0)), host.tolist
+    array = cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0))
+    return array, host, host.tolist
 
 
-def _one_rank(on_gpu: bool) -> dict[str, Any]:
+def _one_rank(on_gpu: bool, with_torch: bool) -> dict[str, Any]:
     config = ncclink.Config(min_ctas=2, max_ctas=8)
     with ncclink.init(config=config, device=None if on_gpu else 0, timeout=120) as comm:
         lent = ncclink.cupy.as_communicator(comm)
         import cupy.cuda.nccl
 
-        array, read = _allocate([value * (comm.rank + 1) for value in _VALUES], on_gpu)
+        array, owner, read = _allocate([value * (comm.rank + 1) for value in _VALUES], on_gpu)
         report = {"config": config, "start": read(), "shared": lent.comm == comm.unsafe_get_ptr()}
         stream = cupy.cuda.Stream.null
 
@@ -44,6 +49,16 @@ def _one_rank(on_gpu: bool) -> dict[str, Any]:
         lent.allReduce(pointer, pointer, array.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr)
         comm.synchronize()
         report["CuPy"] = read()
+
+        if with_torch:
+            import torch
+
+            torch.distributed.all_reduce(
+                torch.from_dlpack(owner),  # type: ignore[attr-defined]
+                group=ncclink.torch.as_process_group(comm),
+            )
+            comm.synchronize()
+            report["torch.distributed"] = read()
     return report
 
 
@@ -65,10 +80,12 @@ def _choose_engine() -> tuple[bool, int, dict[str, str]]:
     return True, 1, {}
 
 
-def show_and_check(reports: list[dict[str, Any]]) -> bool:
+def _show_and_check(reports: list[dict[str, Any]], with_torch: bool) -> bool:
     ranks = len(reports)
     total = [value * ranks * (ranks + 1) / 2 for value in _VALUES]
-    expected = {"shared": True, "ncclink": total, "CuPy": [value * ranks for value in total]}
+    expected: dict[str, object] = {"shared": True}
+    for turn, step in enumerate(["ncclink", "CuPy"] + ["torch.distributed"] * with_torch):
+        expected[step] = [value * ranks**turn for value in total]
     correct = True
     for rank, report in enumerate(reports):
         print(f"rank {rank}: created from {report['config']!r}, holding {report['start']}")
@@ -84,5 +101,10 @@ def show_and_check(reports: list[dict[str, Any]]) -> bool:
 def main() -> int:
     importlib.import_module("ncclink.cupy")  # says what to install, before any rank starts
     on_gpu, ranks, environment = _choose_engine()
-    reports = testing.run(partial(_one_rank, on_gpu), ranks, 300, host=not on_gpu, env=environment)
-    return 0 if show_and_check(reports) else 1
+    with_torch = importlib.util.find_spec("torch") is not None
+    if not with_torch:
+        print("torch is not installed, so its step is left out.")
+    reports = testing.run(
+        partial(_one_rank, on_gpu, with_torch), ranks, 300, host=not on_gpu, env=environment
+    )
+    return 0 if _show_and_check(reports, with_torch) else 1

@@ -153,8 +153,10 @@ cdef class TensorKind(ArrayKind):
 
     cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1:
         cdef size_t own = 0
-        self.own_stream(x, array, &own)
-        return own != pointer and not self.protect(x, stream)
+        if pointer == 0 and self.own_stream(x, array, &own) and own == 0:
+            return 0
+        # Even if `stream` is current now, the tensor may have been allocated on another.
+        return not self.protect(x, stream)
 
 
 cdef class CapsuleKind(ArrayKind):

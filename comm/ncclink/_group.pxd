@@ -7,6 +7,8 @@ cdef class OpenGroup:
     cdef list entries
     cdef list unmatched
 
+    cdef int join(self, Handle handle, str caller) except -1
+    cdef int add_stream(self, Handle handle, size_t stream) except -1
     cdef int add(self, Handle handle, str caller, Call* call, x, out, bint hold) except -1
     cdef int finish(self, int result) except -1
 

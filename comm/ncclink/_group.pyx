@@ -2,7 +2,7 @@
 
 cimport cython
 
-from ._call cimport RECV, SEND, issue
+from ._call cimport RECV, SEND, block_bytes, issue
 from ._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
 
 import os
@@ -48,18 +48,31 @@ cdef class OpenGroup:
     def __cinit__(self):
         self.handles, self.entries, self.unmatched = [], [], []
 
+    cdef int join(self, Handle handle, str caller) except -1:
+        """Keeps the handle's lock, which the caller holds, until the group ends."""
+        if handle in self.handles:
+            return 0
+        if self.handles and self.handles[0].nonblocking != handle.nonblocking:
+            raise ValueError(
+                f"{caller}: one group cannot mix blocking and nonblocking communicators; use a "
+                "group for each kind"
+            )
+        self.handles.append(handle)
+        handle.lock.try_acquire()
+        return 0
+
+    cdef int add_stream(self, Handle handle, size_t stream) except -1:
+        """Follows work that another library has queued."""
+        cdef Entry entry = Entry.__new__(Entry)
+        entry.handle, entry.call.stream, entry.call.on_stream = handle, stream, True
+        self.entries.append(entry)
+        return 0
+
     cdef int add(self, Handle handle, str caller, Call* call, x, out, bint hold) except -1:
         """Queues a call in NCCL. Needs the handle's lock."""
         cdef Entry entry = Entry.__new__(Entry), partner
         entry.handle, entry.call, entry.x, entry.out, entry.hold = handle, call[0], x, out, hold
-        if handle not in self.handles:
-            if self.handles and self.handles[0].nonblocking != handle.nonblocking:
-                raise ValueError(
-                    f"{caller}: one group cannot mix blocking and nonblocking communicators; use "
-                    "a group for each kind"
-                )
-            self.handles.append(handle)
-            handle.lock.try_acquire()
+        self.join(handle, caller)
         if (call.operation == SEND or call.operation == RECV) and call.root == handle.rank:
             # NCCL checks neither the sizes of such a pair nor, before its end, that it is one.
             partner = take_partner(self.unmatched, entry, caller)
@@ -99,9 +112,22 @@ cdef Entry take_partner(list unmatched, Entry entry, str caller):
                     f"{caller}: a send to this rank itself and its recv differ in size or type "
                     f"({other.call.count} and {entry.call.count} elements); pass arrays that match"
                 )
+            check_apart(&other.call, &entry.call, caller)
             unmatched.remove(other)
             return other
     return None
+
+
+cdef int check_apart(Call* first, Call* second, str caller) except -1:
+    cdef char* send = first.send if first.operation == SEND else second.send
+    cdef char* recv = second.recv if first.operation == SEND else first.recv
+    cdef size_t distance = send - recv if send > recv else recv - send
+    if 0 < distance < block_bytes(first):
+        raise ValueError(
+            f"{caller}: a send to this rank itself and its recv overlap ({distance} bytes apart); "
+            "pass separate arrays"
+        )
+    return 0
 
 
 cdef int queue(list entries, Entry entry, str caller) except -1:
@@ -139,6 +165,8 @@ cdef int end_outermost(OpenGroup ending) except -1:
                 entry.handle.work.pin(entry.x, entry.out)
             if not isinstance(error, Error):
                 entry.handle.mark_stalled(f"a group was ended by {type(error).__name__}")
+            elif entry.handle.refusal is None:  # another communicator failed; this work may run
+                follow(entry)
         raise
     finally:
         for handle in ending.handles:

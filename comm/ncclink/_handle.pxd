@@ -6,7 +6,7 @@ cdef class Handle:
     cdef object __weakref__
     cdef readonly size_t pointer
     cdef readonly int size, rank, device
-    cdef readonly bint owned, closed
+    cdef readonly bint owned, closed, aborted
     cdef public bint nonblocking
     cdef readonly double timeout
     cdef readonly Device gpu
@@ -15,9 +15,10 @@ cdef class Handle:
     cdef public object is_alive
     cdef public object settings
     cdef public object unfinished_slot
-    cdef list lenders_in_use
+    cdef dict owners
+    cdef int process
     cdef readonly object failure
-    cdef object refusal
+    cdef readonly object refusal
 
     cdef inline int enter(self, str caller) except -1:
         if self.refusal is None and self.is_alive is None and self.lock.try_acquire():

@@ -1,6 +1,7 @@
 """One `ncclComm_t` and its state, shared by every view of it in this process."""
 
 cimport cython
+from posix.unistd cimport getpid
 
 from ._nccl cimport IN_PROGRESS, SUCCESS, async_state, check
 
@@ -42,19 +43,19 @@ cdef class Handle:
         self.gpu = _cuda.open_device(device)
         self.work = IssuedWork(self.gpu)
         self.lock = Lock()
-        self.lenders_in_use = []
+        self.owners = {}
         stale = handles.get(pointer)
         if stale is not None:
             stale.mark_closed("was destroyed by its owner")  # or NCCL would not reuse the address
-        self.pointer, self.owned = pointer, owned
+        self.pointer, self.owned, self.process = pointer, owned, getpid()
         handles[pointer] = self
         _nccl.limit_host_waits(pointer, timeout)
 
     def __del__(self):
-        if self.closed or not self.pointer:
+        if not self.pointer or self.process != getpid():
             return
         self.work.orphan()
-        if self.owned:
+        if self.owned and not self.closed:
             # Ranks collect in no agreed order, so destroying it here could deadlock.
             warn(
                 f"an open communicator (rank {self.rank} of {self.size}) was collected, and its "
@@ -69,15 +70,26 @@ cdef class Handle:
         self.closed = True
         self.refusal = ClosedError, f"the communicator {reason}"
         self.is_alive = None
-        if not self.owned:
-            self.work.orphan()
         return True
+
+    def mark_aborted(self):
+        """Returns True to the one caller that aborted it."""
+        if not self.mark_closed("was aborted"):
+            return False
+        self.aborted = True
+        self.stall_family()
+        return True
+
+    def stall_family(self):
+        """Communicators that share resources, and so a lock, share NCCL's abort flag too."""
+        for other in list(handles.values()):
+            if other.lock is self.lock:
+                other.mark_stalled("one that shares its resources was aborted")
 
     def mark_stalled(self, str cause):
         if self.refusal is None:
             self.refusal = Error, (
-                f"the communicator has unfinished work since {cause}; call abort(), and create "
-                "a new one"
+                f"the communicator is unusable since {cause}; call abort(), and create a new one"
             )
 
     def mark_failed(self, error):

@@ -6,12 +6,23 @@ stream is never touched again. The default stream cannot be, so its event waits 
 
 cimport cython
 
-from ._cuda cimport LEGACY_STREAM, has_happened, is_capturing, record
+from ._cuda cimport LEGACY_STREAM, PER_THREAD_STREAM, has_happened, is_capturing, record
 
 import collections
+import os
 
 # The work of communicators that were dropped without a close.
 cdef list orphans = []
+cdef list parents_orphans = []
+
+
+def _leave_orphans_to_the_parent():
+    """A forked child can neither ask CUDA about them nor free their arrays."""
+    parents_orphans.extend(orphans)
+    orphans.clear()
+
+
+os.register_at_fork(after_in_child=_leave_orphans_to_the_parent)
 
 
 @cython.final
@@ -36,7 +47,9 @@ cdef class IssuedWork:
             return self.pin(x, out)
         cdef Mark newest = self.newest
         if newest is not None and newest.stream == stream and newest.x is x and newest.out is out:
-            return record(newest.event, stream)
+            if stream != PER_THREAD_STREAM:  # which is another stream in every thread
+                record(newest.event, stream)
+                return self.reap() if self.marked - self.finished > 1 else 0
         self.mark(stream, x, out)
         return self.reap()
 
@@ -81,10 +94,7 @@ cdef class IssuedWork:
                 self.gpu.leave(previous)
             self.default_stream_used = False
         self.newest = None
-        for orphan in orphans[:]:
-            if orphan.is_done((<IssuedWork>orphan).marked) and not (<IssuedWork>orphan).pinned:
-                if orphan in orphans:
-                    orphans.remove(orphan)
+        release_finished_orphans()
         return self.marked
 
     def is_done(self, size_t ticket):
@@ -103,3 +113,13 @@ cdef class IssuedWork:
         """For when the communicator goes away while NCCL may still be running."""
         if self.finished != self.marked or self.pinned:
             orphans.append(self)
+        release_finished_orphans()
+
+
+cdef int release_finished_orphans() except -1:
+    cdef IssuedWork orphan
+    for orphan in orphans[:]:
+        orphan.reap()
+        if orphan.finished == orphan.marked and not orphan.pinned and orphan in orphans:
+            orphans.remove(orphan)
+    return 0

@@ -1,5 +1,10 @@
+from collections.abc import Callable
+from typing import TypeVar
+
 from ._handle import Handle
 from ._waiting import Deadline
+
+_T = TypeVar("_T")
 
 def launch_raw(
     handle: Handle,
@@ -13,4 +18,7 @@ def launch_raw(
     root: int,
     stream: int,
 ) -> None: ...
+def call_through(
+    handle: Handle, caller: str, function: Callable[[], _T], stream: int | None
+) -> _T: ...
 def barrier(handle: Handle, stream: object, deadline: Deadline) -> None: ...

@@ -21,12 +21,7 @@ cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except
     cdef void* previous = NULL
     cdef bint on_gpu = call.on_stream and handle.gpu is not None
     call.comm = <void*>handle.pointer
-    if call.stream == PER_THREAD_STREAM and handle.nonblocking:
-        raise ValueError(
-            f"{caller}: stream is the per-thread default stream, but a nonblocking communicator "
-            "launches from a thread of NCCL's, where that means another stream; pass a stream "
-            "that you created"
-        )
+    check_stream(handle, caller, call.stream)
     if call.type >= E4M3 and nccl.version < HAS_FLOAT8:
         call.type = UINT8  # reductions were refused earlier, and the rest only moves bytes
 
@@ -56,6 +51,46 @@ cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except
     return 0
 
 
+cdef inline int check_stream(Handle handle, str caller, size_t stream) except -1:
+    if stream == PER_THREAD_STREAM and handle.nonblocking:
+        raise ValueError(
+            f"{caller}: stream is the per-thread default stream, but a nonblocking communicator "
+            "launches from a thread of NCCL's, where that means another stream; pass a stream "
+            "that you created"
+        )
+    return 0
+
+
+def call_through(Handle handle not None, str caller, function, stream):
+    """Lets another library's `function` use the handle as our own calls do.
+
+    `stream` is the address of the stream that it puts work on, or None.
+    """
+    cdef OpenGroup group = current_group()
+    cdef void* previous = NULL
+    if stream is not None:
+        check_stream(handle, caller, stream)
+    handle.enter(caller)
+    if handle.gpu is not None:
+        previous = handle.gpu.enter()
+    try:
+        handle.settle(caller)
+        if group is not None:
+            group.join(handle, caller)
+            if stream is not None:
+                group.add_stream(handle, stream)
+        result = function()
+        if group is None:
+            handle.settle(caller)
+            if stream is not None and handle.gpu is not None:
+                handle.work.note(stream, None, None)
+        return result
+    finally:
+        if handle.gpu is not None:
+            handle.gpu.leave(previous)
+        handle.lock.release()
+
+
 cdef int settle_holding(Handle handle, str caller, x, out) except -1:
     try:
         return handle.settle(caller)
@@ -69,6 +104,15 @@ cdef int read_rank(str caller, str name, value, int size) except -1:
         return value
     cure = f"the communicator has {size} ranks, so pass 0 to {size - 1}"
     return integer(caller, name, value, 0, size - 1, cure)
+
+
+cdef int check_peer(Handle handle, str caller, int peer) except -1:
+    if peer == handle.rank and current_group() is None:
+        raise ValueError(
+            f"{caller}: peer={peer} is this rank itself; put the send and its recv in one "
+            "`with ncclink.group()` block"
+        )
+    return 0
 
 
 cdef int check_float8_reduction(Handle handle, str caller, Call* call) except -1:
@@ -102,6 +146,9 @@ def launch_raw(
     name = "peer" if operation == SEND or operation == RECV else "root"
     call.root = read_rank(caller, name, root, handle.size)
     cdef bint is_root = call.root == handle.rank
+    # On a blocking communicator, the library's own group may be open, which we cannot see.
+    if name == "peer" and handle.nonblocking:
+        check_peer(handle, caller, call.root)
     cdef bint reads = operation != RECV and (is_root or operation != BROADCAST)
     cdef bint writes = operation != SEND and (is_root or operation != REDUCE)
     if count and ((reads and not send) or (writes and not recv)):
@@ -131,6 +178,10 @@ def barrier(Handle handle not None, stream, deadline):
         read_stream("barrier", stream, handle.device, &call.stream)
     call.recv = call.send
     launch(handle, "barrier", &call, None, None, False)
-    handle.synchronize(deadline)
+    try:
+        handle.synchronize(deadline)
+    except BaseException as error:  # a second try would run one collective ahead of the peers
+        handle.mark_stalled(f"barrier was ended by {type(error).__name__}")
+        raise
     if scratch is not None:  # after a failure NCCL may still be using it
         handle.gpu.return_scratch(scratch)

@@ -23,10 +23,13 @@ def unique_id() -> bytes:
     return _nccl.unique_id()
 
 
-def require_same_nccl(caller: str, package: str, extension_path: str) -> None:
-    """Refuses a package whose extension module calls another copy of NCCL."""
+def nccl_called_by(extension_path: str) -> str | None:
+    return _linker.bound_provider(extension_path, "ncclAllReduce")
+
+
+def require_same_nccl(caller: str, package: str, theirs: str | None) -> None:
+    """Refuses a package that calls another copy of NCCL, at the path `theirs`."""
     ours = _nccl.path()
-    theirs = _linker.bound_provider(extension_path, "ncclAllReduce")
     if theirs == ours:
         return
     if _nccl.is_host():

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 
 from . import _arguments, _cuda, _linker, _nccl
+from ._adapters import Loan
 from ._config_use import prepare
 from ._effective import Setting, effective_settings
 from ._errors import ClosedError, Error, NcclError, warn
@@ -106,20 +107,17 @@ def _apply(handle: Handle, settings: dict[str, Setting], seen_in_progress: bool)
 
 
 def _abort_unseen(handle: Handle | None) -> None:
-    if handle is not None and handle.mark_closed("arrived too late"):
+    if handle is not None and handle.mark_aborted():
         _discard(handle.pointer)
 
 
-def adopt(
-    caller: str, address: object, device: object, is_alive: Callable[[], bool] | None = None
-) -> Handle:
+def adopt(caller: str, loan: Loan, wanted: int | None = None) -> Handle:
     """The handle for a communicator that something else owns."""
-    pointer = _arguments.address(caller, address)
-    wanted = _arguments.device_index(caller, device)
-    handle = find_handle(pointer)
+    handle = find_handle(loan.address)
     if handle is None or not (handle.owned or handle.is_alive):
-        handle = _adopt_afresh(caller, pointer, handle)
-        handle.is_alive = is_alive
+        handle = _adopt_afresh(caller, loan.address, handle)
+        handle.is_alive = loan.is_alive
+        handle.nonblocking |= loan.nonblocking
     if wanted is not None and wanted != handle.device:
         raise ValueError(
             f"{caller}: device={wanted}, but the communicator is on device {handle.device}; leave "
@@ -138,7 +136,7 @@ def _adopt_afresh(caller: str, pointer: int, earlier: Handle | None) -> Handle:
         waited = True
     identity = _nccl.identity(pointer, caller)
     # Nothing tells us when an earlier from_ptr's communicator ended and its address was reused.
-    if earlier is not None and identity == (earlier.size, earlier.rank, earlier.device):
+    if earlier and not earlier.refusal and identity == (earlier.size, earlier.rank, earlier.device):
         return earlier
     gpu_count()  # loads the driver, which the handle needs to follow streams
     handle = Handle(pointer, *identity, False, DEFAULT_TIMEOUT)
@@ -172,7 +170,10 @@ def split(
             _nccl.check(_nccl.split(parent.pointer, chosen, order, slot, address), "split")
             _poll(parent.pointer, "split", lambda: parent.closed)
         except (NcclError, TimeoutError) as error:
-            _discard(slot.take())
+            failed_child = slot.take()
+            _discard(failed_child)
+            if failed_child and shares:
+                parent.stall_family()
             if _nccl.async_state(parent.pointer) != _nccl.SUCCESS:
                 parent.mark_failed(error)
             raise
@@ -225,20 +226,6 @@ def close(handle: Handle, timeout: Timeout) -> None:
         return abort(handle)
     if handle.lock.is_mine():
         raise Error("close: this thread is inside a call on the communicator; use abort()")
-    try:
-        handle.acquire("close", deadline)
-        try:
-            handle.synchronize(deadline)
-            ours = handle.mark_closed("is closed")
-        finally:
-            handle.lock.release()
-    except ClosedError:
-        return None
-    except NcclError:
-        abort(handle)
-        raise
-    if not ours:
-        return None
 
     def destroy(abandoned: threading.Event) -> None:
         try:
@@ -249,17 +236,36 @@ def close(handle: Handle, timeout: Timeout) -> None:
             _nccl.check(_nccl.destroy(handle.pointer), "close")
         except BaseException:
             _nccl.close_stray_group()
+            handle.stall_family()
             _discard(handle.pointer)
             raise
         finally:
             handle.work.forget()
+            handle.lock.release()
 
+    try:
+        handle.acquire("close", deadline)
+        try:
+            handle.synchronize(deadline)
+            if not handle.mark_closed("is closed"):
+                handle.require_open("close")
+        except BaseException:
+            handle.lock.release()
+            raise
+    except ClosedError:
+        if handle.aborted:  # by another thread, so the work that we waited for never finished
+            raise
+        return None
+    except NcclError:
+        abort(handle)
+        raise
+    handle.lock.disown()
     awaited = "the other ranks to close; all must close their communicators, in the same order"
     return run_on_helper(destroy, deadline, awaited)
 
 
 def abort(handle: Handle) -> None:
-    if not handle.mark_closed("was aborted"):
+    if not handle.mark_aborted():
         return
     _nccl.cancel_host_waits(handle.pointer)
 
@@ -292,7 +298,7 @@ def abort(handle: Handle) -> None:
         warn(
             "abort: another thread is waiting inside NCCL, so the handle is freed only when it "
             "returns; a communicator with blocking=False can always be aborted",
-            ResourceWarning,
+            RuntimeWarning,
         )
         return
     handle.lock.disown()

@@ -24,6 +24,11 @@ cdef object path_of(void* address):
     return os.path.realpath(os.fsdecode(info.dli_fname))
 
 
+def file_of(size_t address):
+    """The library that holds the function at this address, or None."""
+    return path_of(<void*>address)
+
+
 def is_readable(size_t address):
     return address_is_readable(<void*>address)
 

@@ -3,7 +3,7 @@
 Handles and configs are plain addresses here; the caller vouches for them.
 """
 
-from cpython.exc cimport PyErr_CheckSignals, PyErr_SetInterrupt
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.pythread cimport PyThread_get_thread_ident
 from libc.string cimport memcpy
 from posix.dlfcn cimport dlsym
@@ -17,10 +17,11 @@ from ._versions import OLDEST_SUPPORTED, format_version
 
 
 cdef extern from "Python.h":
-    int PyOS_InterruptOccurred()
+    int Py_AddPendingCall(int (*function)(void*) except -1, void* argument)
     unsigned long current_thread "PyThread_get_thread_ident"() nogil
 
 cdef str loaded_path = None
+cdef list interruptions = []
 cdef unsigned long main_thread = threading.main_thread().ident
 
 
@@ -32,15 +33,24 @@ def _adopt_forking_thread():
 os.register_at_fork(after_in_child=_adopt_forking_thread)
 
 
-cdef int ctrl_c_is_pending() noexcept nogil:
-    """Called by the host library while it waits. The signal is left for Python to raise."""
+cdef int raise_interruption(void* unused) except -1:
+    if interruptions and current_thread() == main_thread:
+        raise interruptions.pop()
+    return 0
+
+
+cdef int was_interrupted() noexcept nogil:
+    """Runs Python's signal handlers while the host library waits, and says if one has raised."""
     if current_thread() != main_thread:
         return 0
     with gil:
-        if not PyOS_InterruptOccurred():
-            return 0
-        PyErr_SetInterrupt()
-    return 1
+        try:
+            if not interruptions:
+                PyErr_CheckSignals()
+        except BaseException as error:
+            interruptions.append(error)
+            Py_AddPendingCall(raise_interruption, NULL)  # for when another library made the call
+        return len(interruptions)
 
 
 cdef class _Binder:
@@ -117,7 +127,7 @@ cdef int load() except -1:
     binder.bind_if_present(&table.cancel, b"ncclinkHostCancel")
     table.is_host = binder.bind_if_present(&set_interrupt_check, b"ncclinkHostSetInterruptCheck")
     if table.is_host:
-        set_interrupt_check(ctrl_c_is_pending)
+        set_interrupt_check(was_interrupted)
 
     found = _linker.provider(<size_t>binder.library, "ncclAllReduce")
     if loaded_path is None:  # another thread may have finished first
@@ -154,9 +164,8 @@ def error_for(int result, str caller):
 cpdef int check(int result, str caller) except -1:
     if result == SUCCESS or result == IN_PROGRESS:
         return 0
-    error = error_for(result, caller)
-    PyErr_CheckSignals()  # if Ctrl-C made the host library give up, that is the error to raise
-    raise error
+    raise_interruption(NULL)  # if that made the host library give up, it is the error to raise
+    raise error_for(result, caller)
 
 
 cpdef int async_state(size_t comm) noexcept:

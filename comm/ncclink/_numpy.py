@@ -15,4 +15,6 @@ class _Arrays(BufferKind):
 
 
 def array_kind(x: object) -> BufferKind | None:
+    if isinstance(x, numpy.ma.MaskedArray):
+        raise TypeError("an array has a mask, which NCCL would ignore; pass its .data or .filled()")
     return _Arrays() if isinstance(x, numpy.ndarray) else None

@@ -28,18 +28,20 @@ def _publish(path: Path, data: bytes) -> None:
     draft.rename(path)
 
 
-def _takes_an_argument(fn: Callable[..., Any]) -> bool:
+def _needs_an_argument(fn: Callable[..., Any]) -> bool:
     try:
-        inspect.signature(fn).bind(None)
-    except (TypeError, ValueError):
-        return False
-    return True
+        inspect.signature(fn).bind()
+    except TypeError:
+        return True
+    except ValueError:  # a built-in with no signature
+        pass
+    return False
 
 
 def _report(path: Path, error: BaseException) -> None:
     failed_at, trace = time.monotonic(), traceback.format_exc()
-    if isinstance(error, SystemExit):  # raised again as it is, it would end the caller
-        error = Error(f"testing.run: the function called sys.exit({error.code!r})")
+    if isinstance(error, SystemExit | KeyboardInterrupt):  # as it is, it would end the caller
+        error = Error(f"testing.run: the function ended with {error!r}")
     pickled = b""
     with contextlib.suppress(Exception):
         pickled = cloudpickle.dumps(error)
@@ -54,7 +56,7 @@ def main(folder: str) -> None:
     comm = None
     try:
         fn = pickle.loads(Path(folder, "function").read_bytes())
-        if _takes_an_argument(fn):
+        if _needs_an_argument(fn):
             comm = init()
             result = fn(comm)
             comm.close()

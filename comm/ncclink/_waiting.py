@@ -1,5 +1,6 @@
 """Deadlines, and the helper thread that makes a blocking NCCL call interruptible."""
 
+import contextlib
 import datetime
 import numbers
 import os
@@ -7,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ._arguments import show
 
@@ -77,34 +78,38 @@ def run_on_helper(
 ) -> T:
     """Returns `work(abandoned)`, or raises on timeout or Ctrl-C.
 
-    In that case `abandoned` is set, and a result that still arrives goes to `discard`.
+    In that case `abandoned` is set, and a result that still arrives goes to `discard`. `work` runs
+    exactly once, wherever the interruption falls, since it may have a lock or a handle to release.
     """
-    finished, abandoned, decided = threading.Event(), threading.Event(), threading.Event()
-    outcome: dict[str, Any] = {}
+    finished, abandoned = threading.Event(), threading.Event()
+    # Whoever pops from one of these owns what it held.
+    unstarted, results, errors = [work], list[T](), list[BaseException]()
 
     def body() -> None:
-        try:
-            outcome["result"] = work(abandoned)
-        except BaseException as error:
-            outcome["error"] = error
-        finished.set()
-        decided.wait()
-        if abandoned.is_set() and "result" in outcome:
-            discard(outcome["result"])
+        with contextlib.suppress(IndexError):
+            claimed = unstarted.pop()
+            try:
+                results.append(claimed(abandoned))
+            except BaseException as error:
+                errors.append(error)
+            finished.set()
+        if abandoned.is_set():
+            with contextlib.suppress(IndexError):
+                discard(results.pop())
 
     try:
         thread = start_thread(body)
-        while thread is not None and not finished.wait(SLICE):
+        if thread is None:
+            body()
+        while not finished.wait(SLICE):
             deadline.check(awaited)
+        if thread is not None:
+            thread.join()
+        if not errors:
+            return results[0]
     except BaseException:
         abandoned.set()
+        if unstarted or results:
+            start_thread(body)
         raise
-    finally:
-        decided.set()
-    if thread is None:
-        return work(abandoned)
-    thread.join()
-    if "error" in outcome:
-        raise outcome.pop("error")
-    result: T = outcome["result"]
-    return result
+    raise errors.pop()

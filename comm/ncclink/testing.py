@@ -23,7 +23,7 @@ def run(
 ) -> list[_T]:
     """Calls `fn` in `ranks` new processes, and returns their results in rank order.
 
-    If `fn` takes an argument, it gets a `Communicator` over all ranks, which is closed afterwards.
+    If `fn` needs an argument, it gets a `Communicator` over all ranks, which is closed afterwards.
     Otherwise it can call `ncclink.init()` itself. The first failure is raised again here.
 
     The ranks run as under `ncclink host`, unless `host=False` or NCCLINK_LIBRARY names another

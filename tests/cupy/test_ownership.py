@@ -136,3 +136,32 @@ def test_errors_of_a_lent_communicator_suit_both_libraries(nccl):
         assert isinstance(caught.value, ncclink.NcclError) and caught.value.status == 6
     with pytest.raises(TypeError, match="comm must be an ncclink.Communicator"):
         ncclink.cupy.as_communicator(lent)
+
+
+@on_unkind()
+def test_the_owner_given_to_from_ptr_lives_as_long_as_any_view(nccl):
+    import cupy.cuda.nccl as cupy_nccl
+
+    theirs = cupy_nccl.NcclCommunicator(2, cupy_nccl.get_unique_id(), 0)
+    first = ncclink.Communicator.from_ptr(theirs.comm, owner=theirs)
+    second = ncclink.borrow(first)
+    del theirs
+    first.close()
+    second.all_reduce(nccl.cuda.array())
+    second.close()
+    assert nccl.names()[-2:] == ["launch", "Destroy"]
+
+
+@on_unkind()
+def test_a_stalled_view_does_not_spoil_a_new_communicator_at_its_address(nccl):
+    import cupy.cuda.nccl as cupy_nccl
+
+    first = cupy_nccl.NcclCommunicator(2, cupy_nccl.get_unique_id(), 0)
+    stalled, nccl.peer_dead = ncclink.Communicator.from_ptr(first.comm, owner=first), True
+    stalled.all_reduce(nccl.cuda.array())
+    with pytest.raises(TimeoutError):
+        stalled.synchronize(0)
+    first.abort()
+    second = ncclink.borrow(cupy_nccl.NcclCommunicator(2, cupy_nccl.get_unique_id(), 0))
+    second.all_reduce(nccl.cuda.array())
+    assert stalled.closed

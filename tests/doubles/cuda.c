@@ -1,6 +1,8 @@
 /* A stand-in for the public CUDA calls that torch and ncclink make, driver and runtime in one
  * file. Device memory is host memory, kernels do nothing, and a stream is idle unless a test or
  * the unkind NCCL stalls it. Using a destroyed stream ends the process. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -21,6 +23,7 @@ long standin_events_created, standin_stream_waits;
 
 static _Atomic long epoch = 1; /* what stalled in an earlier epoch has completed */
 static Stream default_streams[MAX_DEVICES];
+static _Thread_local Stream per_thread_stream;
 static char contexts[MAX_DEVICES];
 static _Thread_local char *context;
 static Block *blocks;
@@ -35,8 +38,8 @@ static int current(void) { return context ? context - contexts : 0; }
 
 static Stream *resolve(Stream *stream) {
     if ((uintptr_t)stream <= 2) {
-        default_streams[current()].device = current();
-        return &default_streams[current()];
+        stream = (uintptr_t)stream == 2 ? &per_thread_stream : &default_streams[current()];
+        return stream->device = current(), stream;
     }
     if (!stream->destroyed) return stream;
     fprintf(stderr, "CUDA stand-in: stream %p was used after it was destroyed\n", (void *)stream);
@@ -56,6 +59,12 @@ int cuDeviceGetCount(int *count) { return *count = device_count(), OK; }
 int cuCtxGetCurrent(char **out) { return *out = context, OK; }
 int cuCtxSetCurrent(char *next) { return context = next, OK; }
 int cuCtxGetDevice(int *device) { return context ? (*device = current(), OK) : NO_CONTEXT; }
+
+int cuDeviceGet(int *device, int index) { return *device = index, OK; }
+
+int cuGetProcAddress_v2(const char *name, void **function) {
+    return *function = dlsym(RTLD_DEFAULT, name), OK;
+}
 
 int cuDeviceGetAttribute(int *value, int attribute) {
     return *value = attribute == 75 ? standin_compute_major : 0, OK;

@@ -35,7 +35,7 @@ static struct ncclComm pool[64];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char log_text[1 << 22], last_error[256];
 static size_t log_length;
-static _Thread_local struct { int depth, error, count; ncclComm_t comms[256]; } group;
+static _Thread_local struct { int depth, stray, error, count; ncclComm_t comms[256]; } group;
 
 const char *unkind_log(void) { return log_text; }
 void unkind_clear_log(void) { memset(log_text, 0, log_length), log_length = 0; }
@@ -154,12 +154,17 @@ int ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, int rank,
            comm->device, hex(&id, sizeof id, id_text),
            hex(config, config ? config->size : 0, config_text));
     int failure = injected("Init");
-    if (failure) return group.depth++, failure; /* leaves a handle, and its own group open */
+    if (failure) return group.stray = ++group.depth, failure; /* leaves a handle, and its own group open */
     return start(comm);
 }
 
 int ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int rank) {
     return *out = NULL, ncclCommInitRankConfig(out, size, id, rank, NULL);
+}
+
+int ncclCommInitRankScalable(ncclComm_t *out, int size, int rank, int count, ncclUniqueId *ids,
+                             ncclConfig_t *config) {
+    return (void)count, *out = NULL, ncclCommInitRankConfig(out, size, ids[0], rank, config);
 }
 
 int ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *out, ncclConfig_t *config) {
@@ -207,7 +212,7 @@ int ncclCommDestroy(ncclComm_t comm) {
     use_idle(comm, "Destroy");
     record("Destroy comm=%p", (void *)comm);
     int failure = comm->sticky ? comm->sticky : injected("Destroy");
-    if (failure) return group.depth++, failure; /* frees nothing, and leaves its group open */
+    if (failure) return group.stray = ++group.depth, failure; /* frees nothing, and leaves its group open */
     wait_for_peer(comm);
     return comm->alive = 0, ncclSuccess;
 }
@@ -215,7 +220,7 @@ int ncclCommDestroy(ncclComm_t comm) {
 int ncclCommAbort(ncclComm_t comm) {
     use(comm, "Abort");
     forbid(comm->users, "Abort", "another thread is inside NCCL on this communicator");
-    forbid(group.depth, "Abort", "a group is open, so this would only be queued");
+    forbid(group.stray, "Abort", "a failed call left its group open, so this would only be queued");
     record("Abort comm=%p", (void *)comm);
     if (comm->slot) *comm->slot = comm->child;
     return comm->alive = 0, ncclSuccess;
@@ -235,7 +240,7 @@ int ncclGroupEnd(void) {
         if (error) comm->has_launch = 0;
         else result = start(comm);
     }
-    group.count = group.error = 0;
+    group.count = group.error = group.stray = 0;
     return result;
 }
 
@@ -280,7 +285,25 @@ DEFINE(Scatter, 22803, (BUFFERS, int root, ON), send, recv, 0, root)
 DEFINE(Send, 0, (const void *send, size_t count, int type, int peer, ON), send, NULL, 0, peer)
 DEFINE(Recv, 0, (void *recv, size_t count, int type, int peer, ON), NULL, recv, 0, peer)
 
+int ncclCommRegister(ncclComm_t comm, void *buffer, size_t size, void **handle) {
+    use_idle(comm, "Register");
+    return record("Register comm=%p size=%zu", (void *)comm, size), *handle = buffer, ncclSuccess;
+}
+
+int ncclCommDeregister(ncclComm_t comm) {
+    return use_idle(comm, "Deregister"), record("Deregister comm=%p", (void *)comm), ncclSuccess;
+}
+
+int ncclSignal(int peer, int index, int context, unsigned flags, ON) {
+    return (void)index, (void)context, (void)flags,
+           issue("Signal", 22902, NULL, NULL, 0, 0, 0, peer, comm, stream);
+}
+
+/* The list below has these too, so its definitions of them go under other names. */
+#define ncclCommRegister unused_register
+#define ncclCommDeregister unused_deregister
+#define ncclSignal unused_signal
 #define ABSENT(name) \
     int name(void) { return record(#name), ncclInvalidUsage; }
 #include "absent.h"
-ABSENT(ncclCommInitAll) ABSENT(ncclCommInitRankScalable)
+ABSENT(ncclCommInitAll)

@@ -166,3 +166,24 @@ def test_real_device_memory_is_refused():
             comm.all_reduce(cupy.empty(4, "f"))
 
     ncclink.testing.run(body, 1, host=True, env=gpu_environment(1))
+
+
+@on_ranks(2, [HOST])
+def test_signal_handlers_run_during_a_wait_which_ends_only_if_one_raises(comm, tmp_path):
+    if comm.rank == 0:
+        signal.signal(signal.SIGINT, lambda *_: (tmp_path / "handled").touch())
+        in_thread(lambda: (time.sleep(0.2), os.kill(os.getpid(), signal.SIGINT)))
+    else:
+        await_file(tmp_path / "handled")
+    assert comm.all_reduce(np.ones(1))[0] == 2
+
+
+@on_ranks(1, [HOST])
+def test_ctrl_c_also_ends_a_wait_in_unmodified_cupy():
+    import cupy.cuda.nccl as nccl
+
+    assert ncclink.library_info().is_host
+    with raises_on_ctrl_c():
+        with contextlib.suppress(nccl.NcclError):
+            nccl.NcclCommunicator(2, nccl.get_unique_id(), 0)
+        time.sleep(10)

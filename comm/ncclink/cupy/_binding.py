@@ -5,7 +5,7 @@ import importlib
 from typing import Any
 
 from .._errors import LibraryError
-from .._library import library_info, require_same_nccl
+from .._library import library_info, nccl_called_by, require_same_nccl
 
 # Ours first: CuPy takes a copy that is already loaded, and its own choice may be too old for torch.
 with contextlib.suppress(LibraryError):
@@ -22,4 +22,4 @@ except ImportError as error:
 
 
 def require_shared_library(caller: str) -> None:
-    require_same_nccl(caller, "CuPy", nccl.__file__)
+    require_same_nccl(caller, "CuPy", nccl_called_by(nccl.__file__))

@@ -6,9 +6,8 @@ import cupy
 
 from .._config import Config
 from .._config_struct import has_magic
-from .._config_use import prepare
+from .._config_use import write_into
 from .._errors import UnsupportedError
-from .._fields import FIELDS
 from ._binding import nccl
 
 _HEADER_BYTES = 16
@@ -32,9 +31,6 @@ def make_config(cfg: object) -> Any:
             f"as_config: NcclConfig needs CuPy 14, but {cupy.__version__} is installed; create "
             "the communicator with ncclink and lend it with as_communicator"
         )
-    source, _ = prepare("as_config", Config.view(cfg), nccl.get_version())
     config = nccl.NcclConfig()
-    target = view(config)
-    for name in FIELDS:
-        setattr(target, name, getattr(source, name))
+    write_into("as_config", view(config), cfg, nccl.get_version())
     return config

@@ -1,11 +1,11 @@
 """What the core asks about CuPy's objects."""
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import cupy
 
+from .._adapters import Loan
 from .._config import Config
 from .._errors import ClosedError
 from .._ndarrays import AttributeKind
@@ -46,8 +46,7 @@ def view_config(obj: object) -> Config | None:
     return view(obj)
 
 
-def lend_handle(obj: Any) -> tuple[int, Callable[[], bool] | None] | None:
-    """The address of a CuPy communicator's handle, and a test of whether it still lives."""
+def lend_handle(obj: Any, _device: int | None) -> Loan | None:
     if _is_instance(obj, "cupyx.distributed", "NCCLBackend"):
         obj = obj._comm
     if not _is_instance(obj, "cupy_backends.cuda.libs.nccl", "NcclCommunicator"):
@@ -60,5 +59,5 @@ def lend_handle(obj: Any) -> tuple[int, Callable[[], bool] | None] | None:
     if not address:
         raise ClosedError("borrow: the CuPy communicator was destroyed, or never initialised")
     if isinstance(obj, LentCommunicator):
-        return address, None  # the handle already knows its real owner
-    return address, lambda: obj.comm == address
+        return Loan(address)
+    return Loan(address, lambda: obj.comm == address)

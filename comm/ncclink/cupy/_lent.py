@@ -83,12 +83,7 @@ class LentCommunicator(nccl.NcclCommunicator):  # type: ignore[misc]
     def check_async_error(self) -> None:
         caller = "check_async_error"
         try:
-            handle = self._handle(caller)
-            handle.acquire(caller, None)
-            try:
-                handle.settle(caller)
-            finally:
-                handle.lock.release()
+            _launch.call_through(self._handle(caller), caller, lambda: None, None)
         except NcclError as error:
             raise LentError(error.code, str(error)) from None
 

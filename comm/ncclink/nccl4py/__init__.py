@@ -1,5 +1,8 @@
-"""The nccl4py adapter. Its configs reach it through `Config.view`."""
+"""Lends a communicator to nccl4py."""
 
+from typing import Any as _Any
+
+from .._communicator import Communicator as _Communicator
 from .._errors import missing_package as _missing_package
 
 try:
@@ -7,4 +10,11 @@ try:
 except ImportError as _error:
     raise _missing_package("nccl4py", "nccl4py", "it with `pip install nccl4py`") from _error
 
-__all__: list[str] = []
+from . import _lent
+
+__all__ = ["as_communicator"]
+
+
+def as_communicator(comm: _Communicator) -> _Any:
+    """An `nccl.core.Communicator` on `comm`'s handle, which it can never free."""
+    return _lent.lend(comm)

@@ -3,8 +3,11 @@
 import nccl.bindings.nccl
 import nccl.core
 
+from .._adapters import Loan
 from .._config import Config
+from .._errors import ClosedError
 from .._fields import FIELDS
+from ._lent import LentCommunicator, require_shared_library
 
 _UNSET = -(2**31)  # the value of nccl4py's DEFAULT enum members
 
@@ -16,3 +19,19 @@ def view_config(obj: object) -> Config | None:
         values = {name: getattr(obj, name, None) for name in FIELDS}
         return Config(**{name: value for name, value in values.items() if value != _UNSET})
     return None
+
+
+def lend_handle(obj: object, _device: int | None) -> Loan | None:
+    if not isinstance(obj, nccl.core.Communicator):
+        return None
+    require_shared_library("borrow")
+    if not obj.ptr:
+        raise ClosedError(
+            "borrow: the nccl4py communicator holds no handle: it was destroyed, is not ready "
+            "yet, or comes from a split that left this rank out"
+        )
+    if isinstance(obj, LentCommunicator):
+        return Loan(obj.ptr)
+    # Not the address: after destroy() and initialize(), the same object can have it again.
+    holder = obj._comm
+    return Loan(obj.ptr, lambda: obj._comm is holder)

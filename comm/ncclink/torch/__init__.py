@@ -1,10 +1,37 @@
-"""The PyTorch adapter. Tensors, streams, configs and groups reach it through the core's calls."""
+"""Gives torch a config or a communicator. Importing this registers the "ncclink" backend."""
 
+from collections.abc import Sequence as _Sequence
+from typing import Any as _Any
+
+from .._communicator import Communicator as _Communicator
 from .._errors import missing_package as _missing_package
 
 try:
-    import torch as _torch  # noqa: F401
+    import torch.distributed as _dist
 except ImportError as _error:
     raise _missing_package("torch", "PyTorch", "it with `pip install torch`") from _error
 
-__all__: list[str] = []
+__all__ = ["as_options", "as_process_group"]
+
+if _dist.is_available():
+    from ._registration import register_backend as _register_backend
+
+    _register_backend()
+
+
+def as_options(cfg: object) -> _Any:
+    """New `ProcessGroupNCCL.Options` with `cfg`'s fields. One that its struct lacks is an error."""
+    from ._options import make_options
+
+    return make_options(cfg)
+
+
+def as_process_group(comm: _Communicator, *, ranks: _Sequence[int] | None = None) -> _Any:
+    """A `ProcessGroup` that runs on `comm`, which it can never free. It needs no peer.
+
+    `ranks` gives each of `comm`'s ranks its number in the default group. Without it, torch's `src`
+    and `dst` mean ranks of `comm`.
+    """
+    from ._registration import lend
+
+    return lend(comm, ranks)

@@ -1,13 +1,23 @@
 """Every use of a part of torch that is private or may change."""
 
 import ctypes
+import datetime
 import functools
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from .._errors import LibraryError
+from .._errors import LibraryError, UnsupportedError
+
+_C: Any = torch._C
+_NEARBY_FRAMES = 6
+
+# ---- Tensors and configs ----
 
 
 class Shortcuts(NamedTuple):
@@ -26,7 +36,7 @@ def find_shortcuts() -> Shortcuts | None:
 
     A mangled name fixes its function's arguments, and the offset is checked on a live tensor.
     """
-    library = ctypes.CDLL(torch._C.__file__)  # a look-up here also searches its dependencies
+    library = ctypes.CDLL(_C.__file__)  # a look-up here also searches its dependencies
 
     def address(symbol: str) -> int:
         function = getattr(library, symbol, None)
@@ -67,6 +77,212 @@ def group_store(group: Any) -> Any:
     return group.get_group_store()
 
 
+def is_pooled_stream(stream: object) -> bool:
+    """A foreign stream can come in torch's class too, but then its id is its address."""
+    if not isinstance(stream, torch.cuda.Stream):
+        return False
+    return stream.stream_id == 0 or stream.stream_id != stream.cuda_stream
+
+
 def allocator_owns(tensor: torch.Tensor) -> bool:
     """Memory that torch only wraps, as after `from_dlpack`, cannot be resized."""
     return bool(tensor.untyped_storage().resizable())
+
+
+# ---- torch's own NCCL backend ----
+
+
+def nccl_backend_type(caller: str) -> Any:
+    backend = getattr(dist, "ProcessGroupNCCL", None)
+    if backend is None:
+        raise UnsupportedError(
+            f"{caller}: torch {torch.__version__} was built without NCCL; install a CUDA build"
+        )
+    return backend
+
+
+def cuda_library_path() -> str:
+    return os.path.join(os.path.dirname(torch.__file__), "lib", "libtorch_cuda.so")
+
+
+def sharing_backend(group: Any) -> Any:
+    """The `ProcessGroupNCCL` behind a group, or None."""
+    backend = group
+    if isinstance(group, dist.ProcessGroup):
+        if torch.device("cuda") not in group._device_types:
+            return None
+        backend = group._get_backend(torch.device("cuda"))
+    backend = getattr(backend, "wrapped_pg", backend)  # TORCH_DISTRIBUTED_DEBUG=DETAIL adds one
+    return backend if isinstance(backend, getattr(dist, "ProcessGroupNCCL", ())) else None
+
+
+def describe_backends(group: Any) -> str:
+    return str(_world().pg_backend_config.get(group) or group.name())
+
+
+def handle_reader(backend: Any) -> Callable[[], int]:
+    """Gives the current device's `ncclComm_t` or 0, and raises after a destroy or an abort."""
+    reader: Callable[[], int] = backend._comm_ptr
+    return reader
+
+
+def backend_timeout(backend: Any) -> datetime.timedelta:
+    timeout: datetime.timedelta = backend.options._timeout
+    return timeout
+
+
+def devices_in_use() -> list[int]:
+    """Making any other device current would create a context on it, and take its memory."""
+    return [i for i in range(torch.cuda.device_count()) if _C._cuda_hasPrimaryContext(i)]
+
+
+def was_destroyed(group: object) -> bool:
+    """For a group with no communicator yet. One that torch's registry never named is not."""
+    if not isinstance(group, dist.ProcessGroup) or group in _world().pg_map:
+        return False
+    try:
+        return bool(group.group_name)
+    except RuntimeError:
+        return False
+
+
+# ---- Groups written in Python ----
+
+
+def _world() -> Any:
+    return dist.distributed_c10d._world
+
+
+def _torch_frame(function_name: str) -> FrameType | None:
+    """The nearby caller of this name in torch.distributed, for what torch does not pass on."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_NEARBY_FRAMES):
+        if frame is None:
+            break
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == function_name and module.startswith("torch.distributed"):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def group_being_created() -> tuple[str, torch.device | None]:
+    """The `backend` and `device_id` arguments of the call that is creating a backend now."""
+    frame = _torch_frame("_new_process_group_helper")
+    if frame is None:
+        return "ncclink", None
+    return str(frame.f_locals["backend"]), frame.f_locals["device_id"]
+
+
+def length_of_unannounced_batch() -> int:
+    """Before 2.14, `batch_isend_irecv` makes a Python group's calls one by one, unannounced."""
+    frame = _torch_frame("batch_isend_irecv")
+    return 0 if frame is None else len(frame.f_locals["p2p_op_list"])
+
+
+def abandon_coalescing(group: object) -> None:
+    """After an exception torch would go on collecting this group's calls, and never make them."""
+    _world().pg_coalesce_state.pop(group, None)
+
+
+class _OwnNumbering(dict[int, int]):
+    """Maps "global" ranks to group ranks for a group that is no part of the default one.
+
+    `src` and `dst` then mean the group's own ranks. But torch also looks this process's rank in the
+    default group up here, which would silently give another rank's number.
+    """
+
+    def __init__(self, size: int, rank: int) -> None:
+        super().__init__({each: each for each in range(size)})
+        self._rank = rank
+
+    def __contains__(self, key: object) -> bool:
+        return _torch_frame("get_rank") is not None or super().__contains__(key)
+
+    def __getitem__(self, key: int) -> int:
+        return self._rank if _torch_frame("get_rank") else super().__getitem__(key)
+
+    def keys(self) -> Any:
+        if _torch_frame("from_group") and dist.is_initialized() and dist.get_rank() != self._rank:
+            raise UnsupportedError(
+                "a DeviceMesh places a process by its rank in the default group, which differs "
+                "from its rank in this communicator; pass ranks= to as_process_group"
+            )
+        return super().keys()
+
+
+def register_group(group: Any, name: str, store: object, ranks: Sequence[int] | None) -> None:
+    """Enters a group in torch's tables, as `new_group` does, but not in `pg_names`: torch names
+    some later groups by that table's length, which must stay the same on all of its ranks.
+    """
+    world = _world()
+    group._set_group_name(name)
+    world.pg_map[group] = (dist.Backend(group.name()), store)
+    world.pg_backend_config[group] = f"cpu:{group.name()},cuda:{group.name()}"
+    world.pg_group_ranks[group] = (
+        _OwnNumbering(group.size(), group.rank())
+        if ranks is None
+        else {rank: position for position, rank in enumerate(ranks)}
+    )
+    world.pg_to_tag[group] = f"ptd:{name}"
+    world.tags_to_pg.setdefault(f"ptd:{name}", []).append(group)
+    _C._distributed_c10d._register_process_group(name, group)
+
+
+class PythonGroup(getattr(dist, "ProcessGroup", object)):  # type: ignore[misc]
+    """The private members that torch expects of a group, which keeps them in C++ backends."""
+
+    supports_coalescing = True
+    supports_splitting = supports_shrinking = supports_time_estimate = False
+
+    def __init__(self, store: object, rank: int, size: int, backend_name: str) -> None:
+        super().__init__(store, rank, size)
+        self._backend_name, self._name, self._description = backend_name, "", "undefined"
+
+    def getBackendName(self) -> str:
+        return self._backend_name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def prepare_for_removal(self) -> None:
+        """`destroy_process_group` deletes the entry that `register_group` left out."""
+        if self in _world().pg_map:
+            _world().pg_names.setdefault(self, self._name)
+
+    def supports_tensor_alloc(self, _device: object) -> bool:
+        return False
+
+    @property
+    def _device_types(self) -> Any:
+        return self.device_types()
+
+    def _get_backend(self, _device: object) -> Any:
+        return self
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
+    def _start_coalescing(self, device: object) -> None:
+        self.start_coalescing(device)
+
+    def _end_coalescing(self, device: object) -> Any:
+        return self.end_coalescing(device)
+
+    def _allgather_base(self, *arguments: Any) -> Any:
+        return self.all_gather_single(*arguments)
+
+    def _reduce_scatter_base(self, *arguments: Any) -> Any:
+        return self.reduce_scatter_single(*arguments)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._adapters import Loan
 from .._config import Config
 from .._dlpack import TensorKind
 from . import _compat
@@ -22,10 +23,10 @@ class _Tensors(TensorKind):
     def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
         return torch.empty(shape, dtype=x.dtype, device=x.device)
 
-    def protect(self, x: Any, stream: object) -> bool:
+    def protect(self, x: Any, stream: Any) -> bool:
         # torch uses a recorded stream again when the tensor is freed, and only the streams of its
         # own pool are sure to exist by then.
-        if type(stream) is not torch.cuda.Stream or not _compat.allocator_owns(x):
+        if not (_compat.is_pooled_stream(stream) and _compat.allocator_owns(x)):
             return False
         x.record_stream(stream)
         return True
@@ -49,6 +50,12 @@ def stream_attributes(stream: object) -> tuple[str, str] | None:
 def view_config(obj: object) -> Config | None:
     address = _compat.config_address(obj)
     return None if address is None else Config.from_ptr(address, owner=obj)
+
+
+def lend_handle(obj: object, device: int | None) -> Loan | None:
+    from ._borrowing import lend_handle
+
+    return lend_handle(obj, device)
 
 
 def group_members(group: object) -> tuple[object, int, int] | None:

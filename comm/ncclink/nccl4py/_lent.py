@@ -1,0 +1,151 @@
+"""An nccl4py communicator that cannot free its handle, and every use of nccl4py's private parts.
+
+Each inherited member runs under our lock, after our check that the handle lives. Only then does the
+object show nccl4py the handle; at any other time it shows NULL, which nccl4py never frees.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import nccl.bindings._internal.nccl as _functions
+import nccl.bindings.nccl as _bindings
+import nccl.core
+from nccl.core.cuda import get_stream_ptr
+from nccl.core.resources import CommResource
+
+from .. import _launch, _linker, _nccl
+from .._communicator import Communicator, open_handle
+from .._errors import ClosedError, UnsupportedError
+from .._handle import Handle
+from .._library import require_same_nccl
+
+
+def require_shared_library(caller: str) -> None:
+    _nccl.path()  # ours first: nccl4py takes a copy that is already loaded
+    theirs = _linker.file_of(_functions._inspect_function_pointer("__ncclAllReduce"))
+    require_same_nccl(caller, "nccl4py", theirs)
+
+
+def lend(comm: Communicator) -> "LentCommunicator":
+    open_handle(comm, "as_communicator")
+    require_shared_library("as_communicator")
+    lent: LentCommunicator = LentCommunicator.__new__(LentCommunicator)
+    nccl.core.Communicator.__init__(lent)
+    lent._source = comm
+    return lent
+
+
+def _refuse(name: str) -> NoReturn:
+    raise UnsupportedError(
+        f"{name}: this would stop the communicator for its owner too, so a lent one cannot do it"
+    )
+
+
+class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
+    _source: Communicator | None = None
+    _shown: Any = None
+
+    def __init__(self, *_arguments: object, **_keywords: object) -> None:
+        raise TypeError("a lent communicator cannot be initialised; use as_communicator(comm)")
+
+    initialize = __init__
+    # What these make has a handle of its own.
+    init = nccl.core.Communicator.init
+    init_all = nccl.core.Communicator.init_all
+    _from_comm = nccl.core.Communicator._from_comm
+
+    @property
+    def _comm(self) -> Any:
+        return self._shown or _bindings.Comm()
+
+    @_comm.setter
+    def _comm(self, _ignored: object) -> None:
+        pass
+
+    def _handle(self, caller: str) -> Handle:
+        if self._source is None:
+            raise ClosedError(f"{caller}: this nccl4py communicator was destroyed; lend it again")
+        return open_handle(self._source, caller)
+
+    def _call(self, caller: str, function: Callable[[], Any], stream: int | None) -> Any:
+        handle = self._handle(caller)
+
+        def with_the_handle_shown() -> Any:
+            before, self._shown = self._shown, _bindings.Comm(handle.pointer)
+            try:
+                return function()
+            finally:
+                self._shown = before
+
+        if self._shown is not None and handle.lock.is_mine():  # one member calling another
+            return function()
+        result = _launch.call_through(handle, caller, with_the_handle_shown, stream)
+        return _guard(result, handle) if isinstance(result, CommResource) else result
+
+    @property
+    def ptr(self) -> int:
+        return 0 if self._source is None else self._handle("ptr").pointer
+
+    @property
+    def is_valid(self) -> bool:
+        return self._source is not None and not self._source.closed
+
+    def __repr__(self) -> str:
+        return f"<nccl4py communicator lent by {self._source!r}>"
+
+    def close_all_resources(self) -> None:
+        super().close_all_resources()  # each resource makes its own check
+
+    def destroy(self) -> None:
+        self.close_all_resources()
+        self._source = None
+
+    abort = destroy
+
+    def finalize(self) -> None:
+        """The owner finalizes when it closes."""
+
+    def revoke(self, flags: int = 0) -> None:
+        _refuse("revoke")
+
+    def suspend(self, flags: object = None) -> None:
+        _refuse("suspend")
+
+
+def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    queues_work = "stream" in inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def member(self: LentCommunicator, *arguments: Any, **keywords: Any) -> Any:
+        stream = get_stream_ptr(keywords.get("stream")) if queues_work else None
+        return self._call(name, lambda: function(self, *arguments, **keywords), stream)
+
+    return member
+
+
+for _name, _member in vars(nccl.core.Communicator).items():
+    if _name.startswith("_") or _name in vars(LentCommunicator):
+        continue
+    if isinstance(_member, property) and _member.fget is not None:
+        setattr(LentCommunicator, _name, property(_checked(_name, _member.fget)))
+    elif inspect.isfunction(_member):
+        setattr(LentCommunicator, _name, _checked(_name, _member))
+
+
+def _guard(resource: Any, handle: Handle) -> Any:
+    """A window or the like has its own copy of the handle, and may outlive the loan."""
+    check, deallocate = resource._check_valid, resource._deallocate
+    caller = type(resource).__name__
+
+    def check_with_handle() -> None:
+        handle.require_open(caller)
+        check()
+
+    def deallocate_if_alive() -> None:
+        if not handle.is_closed():  # otherwise NCCL has freed it with the communicator
+            _launch.call_through(handle, caller, deallocate, None)
+
+    resource._check_valid, resource._deallocate = check_with_handle, deallocate_if_alive
+    return resource

@@ -1,0 +1,89 @@
+"""Finds the `ncclComm_t` of a torch process group."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._adapters import Loan
+from .._config import Config
+from .._errors import ClosedError, UnsupportedError
+from .._group import refuse_inside_group
+from .._library import nccl_called_by, require_same_nccl
+from .._lifecycle import choose_device
+from .._waiting import Deadline, run_on_helper
+from . import _compat
+from ._process_group import NcclinkGroup
+
+
+def lend_handle(group: object, device: int | None) -> Loan | None:
+    if isinstance(group, NcclinkGroup):
+        return Loan(group.communicator("borrow").unsafe_get_ptr())
+    backend = _compat.sharing_backend(group)
+    if backend is None:
+        if not isinstance(group, dist.ProcessGroup):
+            return None
+        raise UnsupportedError(
+            f"borrow: this group ({_compat.describe_backends(group)}) has no NCCL handle to share; "
+            "only torch's 'nccl' backend has. Communicator.from_process_group(pg) creates a new "
+            "communicator over the same ranks"
+        )
+    require_same_nccl("borrow", "torch", nccl_called_by(_compat.cuda_library_path()))
+    read = _compat.handle_reader(backend)
+
+    def read_on(index: int) -> int:
+        with torch.cuda.device(index):
+            return read()
+
+    try:
+        index = _choose_device(group, device, read_on)
+        address = read_on(index)
+    except dist.DistBackendError as error:
+        raise _destroyed() from error
+    if not address:
+        _connect(group, backend, index)
+        address = read_on(index)
+    if not address:
+        raise UnsupportedError(
+            f"borrow: torch made no communicator on device {index}; run a collective on the group "
+            "first, or use Communicator.from_process_group(pg)"
+        )
+
+    def is_alive() -> bool:
+        # torch raises once the handle is gone, and answers for the current device only.
+        try:
+            return read() == address or read_on(index) == address
+        except RuntimeError:
+            return False
+
+    return Loan(address, is_alive, Config.view(backend.options).blocking is False)
+
+
+def _destroyed() -> ClosedError:
+    return ClosedError("borrow: torch has destroyed or aborted this process group")
+
+
+def _choose_device(group: Any, wanted: int | None, read_on: Any) -> int:
+    bound: torch.device | None = group.bound_device_id
+    if bound is not None and bound.type == "cuda":
+        if wanted not in (None, bound.index):
+            raise ValueError(
+                f"borrow: device={wanted}, but the group is bound to {bound}; leave device= out"
+            )
+        return bound.index
+    if wanted is not None:
+        return choose_device("borrow", wanted)
+    initialised = [index for index in _compat.devices_in_use() if read_on(index)]
+    return initialised[0] if len(initialised) == 1 else torch.cuda.current_device()
+
+
+def _connect(group: object, backend: Any, index: int) -> None:
+    """Makes torch create the communicator that its first collective would."""
+    if _compat.was_destroyed(group):
+        raise _destroyed()
+    refuse_inside_group("borrow")
+    run_on_helper(
+        lambda _abandoned: backend.eager_connect_single_device(torch.device("cuda", index)),
+        Deadline("borrow", _compat.backend_timeout(backend)),
+        "the group's other ranks; the first borrow of an unused group is a collective call",
+    )

@@ -1,0 +1,322 @@
+"""A torch `ProcessGroup` that runs on one of our communicators.
+
+It is a `ProcessGroup` on every torch, although 2.14 also takes a Python `Backend`: torch wraps a
+backend's `Work` in an object whose `is_completed` is never true.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from .. import _nccl
+from .._communicator import Communicator, open_handle
+from .._errors import ClosedError, UnsupportedError
+from . import _compat, _exchanges
+from ._exchanges import Op
+from ._work import Launcher, Staging, Step, Work
+
+Tensor = torch.Tensor
+Tensors = Sequence[Tensor]
+BACKEND = "ncclink"
+_OPS: dict[str, Op] = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
+
+
+def _refuse(feature: str, cure: str) -> NoReturn:
+    raise UnsupportedError(f"the ncclink backend does not support {feature}; {cure}")
+
+
+def _op(options: Any) -> Op:
+    name = "SUM" if options is None else options.reduceOp.op.name
+    if name not in _OPS:
+        _refuse(f"ReduceOp.{name}", f"use one of {', '.join(_OPS)}")
+    return _OPS[name]
+
+
+def _root(options: Any) -> int:
+    return 0 if options is None else int(options.rootRank)
+
+
+def _only(caller: str, items: Any) -> Any:
+    if isinstance(items, Tensor):
+        return items
+    if len(items) != 1:
+        _refuse(f"{caller} of {len(items)} tensors for one rank", "pass one")
+    return items[0]
+
+
+class _Loan:
+    """The group's hold on its communicator."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self.comm: Communicator | None = comm
+
+    def open(self, caller: str = "torch.distributed") -> Communicator:
+        if self.comm is None:
+            raise ClosedError(f"{caller}: this process group was destroyed")
+        open_handle(self.comm, caller)
+        return self.comm
+
+
+class NcclinkGroup(_compat.PythonGroup):
+    def __init__(self, comm: Communicator, store: Any, owns: bool) -> None:
+        super().__init__(store, comm.rank, comm.size, BACKEND)
+        self._loan, self._owns = _Loan(comm), owns
+        self._launcher = Launcher(self._loan.open)
+        self._batch: Work | None = None
+        self._calls_left_in_batch = 0
+
+    def communicator(self, caller: str) -> Communicator:
+        return self._loan.open(caller)
+
+    def device_types(self) -> list[torch.device]:
+        return [torch.device(name) for name in (["cpu", "cuda"] if _nccl.is_host() else ["cuda"])]
+
+    def shutdown(self) -> None:
+        self._end(Communicator.close)
+
+    def abort(self) -> None:
+        self._end(Communicator.abort)
+
+    def _end(self, ending: Callable[[Communicator], None]) -> None:
+        comm, self._loan.comm = self._loan.comm, None
+        self.prepare_for_removal()
+        if self._owns and comm is not None:
+            try:
+                ending(comm)
+            finally:
+                comm.abort()  # nobody else could, after a close that timed out
+
+    # ---- Launching ----
+
+    def _submit(self, step: Step, inputs: Tensors, outputs: Tensors, options: Any) -> Work:
+        self._loan.open()
+        work = self._batch or Work(self._launcher)
+        work.steps.append(step)
+        work.tensors += [*inputs, *outputs]
+        work.results += outputs
+        if self._batch is None:
+            self._launcher.launch(work, getattr(options, "asyncOp", True))
+        return work
+
+    def _submit_each(
+        self,
+        step: Callable[[Staging, Tensor, Any], object],
+        inputs: Tensors,
+        outputs: Any,
+        options: Any,
+    ) -> Work:
+        """One step for each pair of an input and its output, which may be a list."""
+        pairs = list(zip(inputs, outputs, strict=True))
+        flat = [part for out in outputs for part in ([out] if isinstance(out, Tensor) else out)]
+        return self._submit(lambda s: [step(s, *pair) for pair in pairs], inputs, flat, options)
+
+    def start_coalescing(self, _device: object = None) -> None:
+        self._batch = Work(self._launcher)
+
+    def end_coalescing(self, _device: object = None) -> Work:
+        work, self._batch = self._batch or Work(self._launcher), None
+        if work.steps:
+            self._launcher.launch(work, True)
+        return work
+
+    # ---- Collectives on single tensors ----
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
+        op = _op(opts)
+        return self._submit_each(
+            lambda s, x, _: s.comm.all_reduce(s.target(x, True), op=op), tensors, tensors, opts
+        )
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:
+        return self.allreduce_coalesced([_only("all_reduce", tensors)], opts)
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
+        x, root = _only("broadcast", tensors), _root(opts)
+        return self._submit(lambda s: s.comm.broadcast(s.target(x, True), root=root), [], [x], opts)
+
+    def reduce(self, tensors: Any, opts: Any = None) -> Work:
+        x, root, op = _only("reduce", tensors), _root(opts), _op(opts)
+        return self._submit(
+            lambda s: s.comm.reduce(s.target(x, True), root=root, op=op), [], [x], opts
+        )
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        return self._submit_each(
+            lambda s, x, out: s.comm.all_gather(s.source(x), s.target(out)), inputs, outputs, opts
+        )
+
+    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [x], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
+        op = _op(opts)
+        return self._submit_each(
+            lambda s, x, out: s.comm.reduce_scatter(s.source(x).view(-1), s.target(out), op=op),
+            inputs,
+            outputs,
+            opts,
+        )
+
+    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [x], opts)
+
+    def gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
+        root = _root(opts)
+        outputs = [output] if root == self.rank() else []
+        return self._submit(
+            lambda s: s.comm.gather(s.source(x), *map(s.target, outputs), root=root),
+            [x],
+            outputs,
+            opts,
+        )
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        x: Tensor,
+        output_sizes: Sequence[int],
+        input_sizes: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        if not output_sizes and not input_sizes:
+            return self._submit(
+                lambda s: s.comm.all_to_all(s.source(x), s.target(output)), [x], [output], opts
+            )
+        caller, size = "all_to_all_single", self.size()
+        sends = _exchanges.cut(caller, "input", x, input_sizes, size)
+        receives = _exchanges.cut(caller, "output", output, output_sizes, size)
+        return self._all_to_all(receives, sends, [output], opts)
+
+    # The names that these had up to torch 2.12.
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+    gather_into_tensor = gather_single
+
+    # ---- Collectives on lists ----
+
+    def _check_list(self, caller: str, listed: Tensors, own: Tensor) -> None:
+        _exchanges.one_for_each_rank(caller, listed, self.size())
+        _exchanges.same_size_and_type(caller, own, listed[self.rank()])
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        for listed, x in zip(outputs, inputs, strict=True):
+            self._check_list("all_gather", listed, x)
+        return self._submit_each(
+            lambda s, x, listed: _exchanges.all_gather(s, listed, x), inputs, outputs, opts
+        )
+
+    def allgather_coalesced(
+        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
+        return self.allgather(list(zip(*outputs, strict=True)), inputs, opts)  # listed by rank
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+        output, listed, op = (
+            _only("reduce_scatter", outputs),
+            _only("reduce_scatter", inputs),
+            _op(opts),
+        )
+        self._check_list("reduce_scatter", listed, output)
+        return self._submit(
+            lambda s: _exchanges.reduce_scatter(s, output, listed, op), listed, [output], opts
+        )
+
+    def _transfer(
+        self,
+        sends: dict[int, Tensor],
+        receives: dict[int, Tensor],
+        opts: Any,
+        results: Tensors = (),
+    ) -> Work:
+        return self._submit(
+            lambda s: _exchanges.transfer(s, sends, receives),
+            list(sends.values()),
+            results or list(receives.values()),
+            opts,
+        )
+
+    def _roots_list(
+        self, caller: str, lists: Sequence[Tensors], own: Tensor, root: int
+    ) -> dict[int, Tensor]:
+        if root != self.rank():
+            return {}
+        listed = _only(caller, lists)
+        self._check_list(caller, listed, own)
+        return dict(enumerate(listed))
+
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+        x, root = _only("gather", inputs), _root(opts)
+        return self._transfer({root: x}, self._roots_list("gather", outputs, x, root), opts)
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
+        output, root = _only("scatter", outputs), _root(opts)
+        return self._transfer(
+            self._roots_list("scatter", inputs, output, root), {root: output}, opts
+        )
+
+    def _all_to_all(self, outputs: Tensors, inputs: Tensors, results: Tensors, opts: Any) -> Work:
+        _exchanges.one_for_each_rank("all_to_all", inputs, self.size())
+        self._check_list("all_to_all", outputs, inputs[self.rank()])
+        return self._transfer(dict(enumerate(inputs)), dict(enumerate(outputs)), opts, results)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+        return self._all_to_all(outputs, inputs, outputs, opts)
+
+    # ---- Point to point ----
+
+    def _point_to_point(
+        self, sends: dict[int, Tensor], receives: dict[int, Tensor], tag: int
+    ) -> Work:
+        try:
+            if tag:
+                _refuse(f"tags (tag={tag})", "NCCL matches messages by their order, so leave it 0")
+            if self._batch is None and (length := _compat.length_of_unannounced_batch()):
+                self.start_coalescing()
+                self._calls_left_in_batch = length
+            work = self._transfer(sends, receives, None)
+        except BaseException:
+            self._batch, self._calls_left_in_batch = None, 0  # torch will not end it now
+            _compat.abandon_coalescing(self)
+            raise
+        if self._calls_left_in_batch:
+            self._calls_left_in_batch -= 1
+            if not self._calls_left_in_batch:
+                self.end_coalescing()
+        return work
+
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._point_to_point({peer: _only("send", tensors)}, {}, tag)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work:
+        return self._point_to_point({}, {peer: _only("recv", tensors)}, tag)
+
+    def barrier(self, opts: Any = None) -> Work:
+        comm = self._loan.open("barrier")
+        on_gpu = not _nccl.is_host()
+        comm.barrier(stream=torch.cuda.current_stream(comm.device) if on_gpu else None)
+        return Work(self._launcher)
+
+    # ---- What NCCL, or this backend, cannot do ----
+
+    def recv_anysource(self, *_arguments: object) -> NoReturn:
+        _refuse("recv from any source", "pass src")
+
+    def monitored_barrier(self, *_arguments: object, **_keywords: object) -> NoReturn:
+        _refuse("monitored_barrier", "use barrier, which has the group's timeout")
+
+    def split_group(self, *_arguments: object, **_keywords: object) -> NoReturn:
+        _refuse("split_group", "use new_group, or as_process_group(comm.split(color))")
+
+    def merge_remote_group(self, *_arguments: object, **_keywords: object) -> NoReturn:
+        _refuse("merge_remote_group", "use as_process_group(Communicator.from_store(...))")
+
+    def set_timeout(self, _timeout: object) -> NoReturn:
+        _refuse("set_timeout", "pass timeout= when you create the group or its communicator")
+
+    splitGroup, mergeRemoteGroup, recvAnysource = split_group, merge_remote_group, recv_anysource

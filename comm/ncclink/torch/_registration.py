@@ -1,0 +1,73 @@
+"""Makes our groups known to torch: as the "ncclink" backend, and one by one."""
+
+import itertools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._arguments import INT_MAX, integer
+from .._communicator import Communicator, open_handle
+from .._errors import UnsupportedError
+from .._lifecycle import gpu_count
+from . import _compat
+from ._process_group import BACKEND, NcclinkGroup
+
+_serial_numbers = itertools.count()
+
+
+def register_backend() -> None:
+    dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def _create(request: Any, config: object) -> NcclinkGroup:
+    """torch calls this for `init_process_group` and `new_group`, with their `pg_options`."""
+    backends, device_id = _compat.group_being_created()
+    if any(part.rpartition(":")[2] != BACKEND for part in backends.split(",")):
+        raise UnsupportedError(
+            f"the ncclink backend cannot share a group with another ({backends!r}); use "
+            "backend='ncclink', and new_group(backend='gloo') for CPU tensors"
+        )
+    comm = Communicator.from_store(
+        request.store,
+        request.group_size,
+        request.group_rank,
+        config=config,
+        device=_choose_device(request.group_rank) if device_id is None else device_id,
+        timeout=request.timeout,
+    )
+    return NcclinkGroup(comm, request.store, owns=True)
+
+
+def _choose_device(rank: int) -> int:
+    """Programs often set their device only after `init_process_group`, so 0 is a poor guess."""
+    world = dist.group.WORLD
+    if isinstance(world, NcclinkGroup):
+        return world.communicator("new_group").device
+    if world is not None and world.bound_device_id is not None:
+        return int(world.bound_device_id.index)
+    count = gpu_count()
+    if count <= 1:
+        return 0
+    if torch.cuda.is_initialized():
+        return torch.cuda.current_device()
+    return int(os.environ.get("LOCAL_RANK") or (rank if world is None else world.rank())) % count
+
+
+def lend(comm: Communicator, ranks: Sequence[int] | None) -> NcclinkGroup:
+    caller = "as_process_group"
+    open_handle(comm, caller)
+    if ranks is not None:
+        ranks = [integer(caller, "ranks", rank, 0, INT_MAX) for rank in ranks]
+        own = dist.get_rank() if dist.is_initialized() else None
+        if len(ranks) != comm.size or len(set(ranks)) != comm.size or ranks[comm.rank] != own:
+            raise ValueError(
+                f"{caller}: ranks={ranks} must list {comm.size} different ranks of the default "
+                f"group, with this process's ({own}) at position {comm.rank}"
+            )
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    group = NcclinkGroup(comm, store, owns=False)
+    _compat.register_group(group, f"ncclink_{next(_serial_numbers)}", store, ranks)
+    return group

@@ -1,0 +1,145 @@
+"""The real nccl4py, as lender and as borrower."""
+
+import gc
+import inspect
+import re
+
+import pytest
+
+import ncclink
+from ncclink._locate import HOST_LIBRARY
+from tests import doubles
+from tests.support.processes import (
+    GPU_TORCH,
+    STANDIN,
+    on_ranks,
+    on_unkind,
+    on_unkind_library,
+    python,
+)
+from tests.support.timing import in_thread
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+@on_ranks(2, (STANDIN, GPU_TORCH))
+def test_a_lent_communicator_moves_data_and_its_children_are_nccl4pys_own(comm, arrays, blocking):
+    import nccl.core
+
+    with comm.split(0, config=ncclink.Config(blocking=blocking)) as ours:
+        lent, x, out = (
+            ncclink.nccl4py.as_communicator(ours),
+            arrays.put([comm.rank + 1.0]),
+            arrays.put([0.0]),
+        )
+        assert isinstance(lent, nccl.core.Communicator) and lent.ptr == ours.unsafe_get_ptr()
+        assert (lent.rank, lent.nranks, lent.device.device_id) == (comm.rank, 2, comm.device)
+        lent.allreduce(x, out, nccl.core.SUM)
+        assert arrays.get(out)[0] == 3
+        with ncclink.group():
+            lent.send(x, 1 - comm.rank)
+            ours.recv(out, 1 - comm.rank)
+        assert arrays.get(out)[0] == 2 - comm.rank
+        child = lent.split(0)
+        assert type(child) is nccl.core.Communicator and child.nranks == 2
+        child.destroy()
+
+
+@on_unkind()
+def test_one_sided_calls_go_through_our_lock_and_are_covered_by_synchronize(nccl):
+    comm, stream = nccl.create(blocking=False), nccl.cuda.new_stream()
+    lent = ncclink.nccl4py.as_communicator(comm)
+    with pytest.raises(ValueError, match="per-thread"):
+        lent.signal(1, stream=2)
+    nccl.peer_dead = True
+    with ncclink.group():
+        comm.all_reduce(nccl.cuda.array(stream=stream))
+        signalling = in_thread(lambda: lent.signal(1, stream=stream))
+        with pytest.raises(TimeoutError):
+            signalling.result(0.2)
+    signalling.result(20)
+    nccl.cuda.complete_all()
+    lent.signal(1, stream=stream)
+    assert nccl.names()[-2:] == ["Signal", "launch"]
+    with pytest.raises(TimeoutError):
+        comm.synchronize(0.05)
+    comm.abort()
+
+
+@on_unkind()
+def test_nothing_done_to_a_lent_communicator_ends_ours(nccl):
+    import nccl.core as core
+
+    with nccl.create() as comm:
+        lent = ncclink.nccl4py.as_communicator(comm)
+        for name in ("revoke", "suspend"):
+            with pytest.raises(ncclink.UnsupportedError, match=name):
+                getattr(lent, name)()
+        with pytest.raises(TypeError, match="as_communicator"):
+            lent.initialize(1, 0, core.get_unique_id())
+        for ending in (
+            core.Communicator.finalize,
+            core.Communicator.destroy,
+            core.Communicator.abort,
+        ):
+            ending(lent)
+        assert lent.is_valid and ncclink.borrow(lent).unsafe_get_ptr() == lent.ptr
+        lent.finalize(), lent.destroy()
+        assert (lent.is_valid, lent.ptr) == (False, 0) and not nccl.calls(
+            "Finalize", "Destroy", "Abort"
+        )
+
+
+@on_unkind()
+def test_a_registration_is_released_while_the_handle_lives_and_never_afterwards(nccl):
+    import torch
+
+    with nccl.create() as comm:
+        lent = ncclink.nccl4py.as_communicator(comm)
+        early, late = (lent.register_buffer(torch.empty(4, device="cuda")) for _ in range(2))
+        early.close()
+        del lent
+        gc.collect()
+    with pytest.raises(ncclink.ClosedError):
+        print(late.handle)
+    late.close()
+    assert nccl.names()[-5:] == ["Register", "Register", "Deregister", "Finalize", "Destroy"]
+
+
+@on_unkind()
+def test_a_borrowed_communicator_stays_closed_when_its_lender_is_initialised_again(nccl):
+    import nccl.core as core
+
+    theirs = core.Communicator.init(2, 0, core.get_unique_id(), core.NCCLConfig(blocking=False))
+    borrowed, address = ncclink.borrow(theirs), theirs.ptr
+    borrowed.all_reduce(nccl.cuda.array())
+    theirs.destroy()
+    with pytest.raises(ncclink.ClosedError, match="holds no handle"):
+        ncclink.borrow(theirs)
+    theirs.initialize(4, 1, core.get_unique_id())
+    assert theirs.ptr == address and borrowed.closed and ncclink.borrow(theirs).size == 4
+
+
+@on_unkind()
+def test_every_member_of_this_nccl4py_is_covered(nccl):
+    import nccl.core as core
+
+    with nccl.create() as comm:
+        lent = type(ncclink.nccl4py.as_communicator(comm))
+    for name, member in vars(core.Communicator).items():
+        if name.startswith("_"):
+            continue
+        assert name in vars(lent), f"{name} would see no handle"
+        ends = inspect.isfunction(member) and re.search(
+            r"\.comm_(destroy|abort|finalize|revoke|suspend|init)", inspect.getsource(member)
+        )
+        assert not (ends and hasattr(vars(lent)[name], "__wrapped__")), f"override {name}"
+
+
+def test_lending_to_an_nccl4py_on_another_copy_is_refused_with_both_paths():
+    program = "import ncclink; ncclink.nccl4py.as_communicator(ncclink.init())"
+    error = python(
+        program, env=on_unkind_library() | {"NCCLINK_LIBRARY": "host"}, check=False
+    ).stderr
+    assert (
+        "LibraryError" in error and str(HOST_LIBRARY) in error and doubles.unkind_library() in error
+    )

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from bench import calls, host, memory
+from bench import calls, host, memory, peers
 
-PARTS = {"calls": calls.rows, "host": host.rows, "memory": memory.rows}
+PARTS = {"calls": calls.rows, "peers": peers.rows, "host": host.rows, "memory": memory.rows}
 
 
 def main() -> int:

@@ -1,7 +1,7 @@
 """The cost of one call on a do-nothing NCCL, beside the unchecked call that people write."""
 
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +26,22 @@ COMPARISONS = (
 )
 
 
+def time_statements(statements: Mapping[str, str], names: dict[str, object], calls: int) -> Samples:
+    def timer(statement: str) -> Callable[[], float]:
+        compiled = timeit.Timer(statement, globals=names)
+        return lambda: compiled.timeit(calls) / calls
+
+    return interleave({name: timer(text) for name, text in statements.items()}, ROUNDS)
+
+
+def run_on_null_nccl(measure: Callable[[bool], Samples]) -> Samples:
+    """Calls `measure(on_gpu)` in a new process. CUDA is the real one if there is a GPU."""
+    library = doubles.build(Path(__file__).with_name("null_nccl.c"), "libnccl.so.2")
+    on_gpu = _cuda.device_count() > 0
+    environment = doubles.nccl_environment(library) | ({"LD_PRELOAD": library} if on_gpu else {})
+    return ncclink.testing.run(partial(measure, on_gpu), 1, 600, host=False, env=environment)[0]
+
+
 def _measure(on_gpu: bool) -> Samples:
     import cupy
     import cupy.cuda.nccl as nccl
@@ -43,25 +59,13 @@ def _measure(on_gpu: bool) -> Samples:
             "a": cupy.empty(1024, "f") if on_gpu else cupy_over(numpy.zeros(1024, "f")),
             "s": cupy.cuda.Stream.null,
         }
-
-        def timer(statement: str) -> Callable[[], float]:
-            compiled = timeit.Timer(statement, globals=names)
-            return lambda: compiled.timeit(CALLS) / CALLS
-
-        return interleave({name: timer(text) for name, text in statements.items()}, ROUNDS)
+        return time_statements(statements, names, CALLS)
 
 
 def rows() -> list[Row]:
-    library = doubles.build(Path(__file__).with_name("null_nccl.c"), "libnccl.so.2")
-    on_gpu = _cuda.device_count() > 0
-    environment = doubles.nccl_environment(library) | ({"LD_PRELOAD": library} if on_gpu else {})
-    (samples,) = ncclink.testing.run(partial(_measure, on_gpu), 1, 600, host=False, env=environment)
-    comparisons = list(COMPARISONS)
-    if on_gpu:
-        comparisons.append(
-            ("CuPy array, current stream", "array, current stream", "array by hand", 2.5)
-        )
-    results = []
+    samples, comparisons, results = run_on_null_nccl(_measure), list(COMPARISONS), []
+    if (on_gpu_only := "array, current stream") in samples:
+        comparisons.append(("CuPy array, current stream", on_gpu_only, "array by hand", 2.5))
     for work, ours, theirs, limit in comparisons:
         ratio, times = compare(samples, ours, theirs)
         results.append(

@@ -8,6 +8,7 @@ const char *ncclGetErrorString(void) { return "error"; }
 const char *ncclGetLastError(void) { return ""; }
 int ncclCommInitRank(void **comm) { return *comm = malloc(8), 0; }
 int ncclCommInitRankConfig(void **comm) { return *comm = malloc(8), 0; }
+int ncclCommInitRankScalable(void **comm) { return *comm = malloc(8), 0; }
 int ncclCommDestroy(void *comm) { return free(comm), 0; }
 
 #define ANSWERS(name, value) \
@@ -25,4 +26,4 @@ SUCCEEDS(ncclGroupEnd) SUCCEEDS(ncclCommFinalize) SUCCEEDS(ncclCommAbort)
 #define ABSENT(name) \
     int name(void) { return 5; }
 #include "absent.h"
-ABSENT(ncclCommInitAll) ABSENT(ncclCommInitRankScalable) ABSENT(ncclCommSplit)
+ABSENT(ncclCommInitAll) ABSENT(ncclCommSplit)

@@ -1,0 +1,76 @@
+"""One all-reduce on a do-nothing NCCL, beside the other ways to make it."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import ncclink
+from bench.calls import run_on_null_nccl, time_statements
+from bench.report import Row, Samples, compare
+
+CALLS = 5_000
+STATEMENTS = {
+    "own": "comm.all_reduce(t)",
+    "borrowed": "borrowed.all_reduce(t)",
+    "torch's backend": "dist.all_reduce(t)",
+    "our backend": "dist.all_reduce(t, group=group)",
+    "nccl4py": "theirs.allreduce(t, t, SUM)",
+    "ctypes": "by_ctypes(t)",
+}
+# (work, ours, theirs, how many times cheaper ours must be)
+COMPARISONS = (
+    ("borrowed, beside dist.all_reduce", "borrowed", "torch's backend", 10),
+    ("own, beside nccl4py", "own", "nccl4py", 20),
+    ("own, beside a ctypes wrapper", "own", "ctypes", 12),
+    ("dist.all_reduce on our backend", "our backend", "torch's backend", 0),
+)
+
+
+def _ctypes_wrapper(handle: int) -> Callable[[Any], None]:
+    """What projects write for themselves: no checks, but the current stream."""
+    import torch
+
+    function = ctypes.CDLL(ncclink.library_info().path).ncclAllReduce
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    function.argtypes = [pointer, pointer, ctypes.c_size_t, number, number, pointer, pointer]
+    types = {torch.float32: 7}
+
+    def all_reduce(t: torch.Tensor) -> None:
+        stream = torch.cuda.current_stream().cuda_stream
+        if function(t.data_ptr(), t.data_ptr(), t.numel(), types[t.dtype], 0, handle, stream):
+            raise RuntimeError("NCCL failed")
+
+    return all_reduce
+
+
+def _measure(_on_gpu: bool) -> Samples:
+    import nccl.core
+    import torch
+    import torch.distributed as dist
+
+    dist.init_process_group("nccl")
+    with ncclink.init() as comm:
+        names = {
+            "t": torch.empty(1024, device="cuda"),
+            "comm": comm,
+            "borrowed": ncclink.borrow(dist.group.WORLD),
+            "dist": dist,
+            "group": ncclink.torch.as_process_group(comm),
+            "theirs": nccl.core.Communicator.init(1, 0, nccl.core.get_unique_id()),
+            "SUM": nccl.core.SUM,
+            "by_ctypes": _ctypes_wrapper(comm.unsafe_get_ptr()),
+        }
+        samples = time_statements(STATEMENTS, names, CALLS)
+    dist.destroy_process_group()
+    return samples
+
+
+def rows() -> list[Row]:
+    samples, results = run_on_null_nccl(_measure), []
+    for work, ours, theirs, needed in COMPARISONS:
+        ratio, times = compare(samples, theirs, ours)
+        target = f">= {needed}" if needed else "none"
+        results.append(
+            Row(f"peer: {work}", f"{ratio:.1f} x cheaper ({times})", target, ratio >= needed)
+        )
+    return results

@@ -9,13 +9,13 @@ import pytest
 import ncclink
 from ncclink._fields import FIELDS
 from ncclink._versions import format_version
-from tests.doubles import ROOT
+from tests.doubles import ROOT, cuda_environment
 from tests.support.processes import LOOPBACK, TIMEOUT
 
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 EXAMPLES = {
     f"{page}-{number}": code
-    for page in ("README.md", "docs/tutorial.md")
+    for page in ("README.md", "docs/tutorial.md", "docs/torch.md")
     for number, code in enumerate(
         re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     )
@@ -29,7 +29,7 @@ def test_an_example_runs(name):
     if "testing.run" in code:
         subprocess.run([sys.executable, "-c", code], check=True, timeout=TIMEOUT)
     else:
-        env = LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
+        env = LOOPBACK | (cuda_environment() if ".cuda()" in code else {"CUDA_VISIBLE_DEVICES": ""})
         ncclink.testing.run(lambda: exec(code, {"__name__": "__main__"}), 2, TIMEOUT, env=env)
 
 
@@ -53,6 +53,8 @@ def test_every_public_name_is_in_the_reference():
     names = [
         *ncclink.__all__,
         *ncclink.cupy.__all__,
+        *ncclink.torch.__all__,
+        *ncclink.nccl4py.__all__,
         *dir(ncclink.Communicator),
         *dir(ncclink.Config),
     ]

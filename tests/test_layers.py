@@ -51,7 +51,7 @@ def test_a_module_imports_only_what_its_layer_may(path):
 
 def test_the_scan_sees_imports():
     assert imports(PACKAGE / "torch" / "_hooks.py")[0] == {"torch"}
-    assert {"_handle", "_lifecycle"} <= imports(PACKAGE / "_communicator.pyx")[1] <= CORE
+    assert {"_handle", "_opening"} <= imports(PACKAGE / "_communicator.pyx")[1] <= CORE
 
 
 def test_the_public_surface_is_what_all_lists():

@@ -4,6 +4,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ._waiting import Timeout
+
 _HOOKS = {
     "cupy": "ncclink.cupy._hooks",
     "cupy_backends": "ncclink.cupy._hooks",
@@ -20,6 +22,7 @@ class Loan(NamedTuple):
     address: int
     is_alive: Callable[[], bool] | None = None  # None where the handle knows its real owner
     nonblocking: bool = False
+    timeout: Timeout = None
 
 
 def ask(hook_name: str, subject: object, *arguments: object) -> Any:

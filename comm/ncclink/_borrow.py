@@ -1,6 +1,6 @@
 """`borrow`: a `Communicator` on another library's handle."""
 
-from . import _adapters, _lifecycle
+from . import _adapters, _opening
 from ._arguments import device_index, show
 from ._communicator import Communicator, wrap
 
@@ -29,4 +29,4 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
             f"{show(obj)}; torch's default group is torch.distributed.group.WORLD, a mesh's is "
             "mesh.get_group(dim), and an address goes to Communicator.from_ptr"
         )
-    return wrap(_lifecycle.adopt("borrow", loan, index), False, obj)
+    return wrap(_opening.adopt("borrow", loan, index), False, obj)

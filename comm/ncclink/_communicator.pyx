@@ -17,7 +17,7 @@ from ._call cimport (
 from ._collectives cimport collective, transfer
 from ._handle cimport Handle
 
-from . import _adapters, _arguments, _launch, _lifecycle
+from . import _adapters, _arguments, _closing, _launch, _opening
 from ._errors import ClosedError
 from ._group import refuse_inside_group
 from ._store import StoreExchange
@@ -69,7 +69,7 @@ cdef class Communicator:
         size, rank = _arguments.size_and_rank("create", size, rank)
         uid = _arguments.unique_id_bytes("create", uid)
         return wrap(
-            _lifecycle.create("create", size, rank, lambda _: uid, config, device, timeout), True
+            _opening.create("create", size, rank, lambda _: uid, config, device, timeout), True
         )
 
     @staticmethod
@@ -78,7 +78,7 @@ cdef class Communicator:
         caller = "from_store"
         size, rank = _arguments.size_and_rank(caller, size, rank)
         exchange = StoreExchange(caller, store, size, rank, name)
-        return wrap(_lifecycle.create(caller, size, rank, exchange, config, device, timeout), True)
+        return wrap(_opening.create(caller, size, rank, exchange, config, device, timeout), True)
 
     @staticmethod
     def from_process_group(pg, *, config=None, device=None, timeout=None):
@@ -92,13 +92,13 @@ cdef class Communicator:
             )
         store, size, rank = found
         exchange = StoreExchange(caller, store, size, rank, caller)
-        return wrap(_lifecycle.create(caller, size, rank, exchange, config, device, timeout), True)
+        return wrap(_opening.create(caller, size, rank, exchange, config, device, timeout), True)
 
     @staticmethod
     def from_ptr(address, owner=None):
         """Borrows the `ncclComm_t` at `address`, which `owner` must keep alive."""
         loan = _adapters.Loan(_arguments.address("from_ptr", address))
-        cdef Handle handle = _lifecycle.adopt("from_ptr", loan)
+        cdef Handle handle = _opening.adopt("from_ptr", loan)
         if not handle.owned:  # other views, running calls and open groups need the owner too
             handle.owners[id(owner)] = owner
         return wrap(handle, False, owner)
@@ -188,7 +188,7 @@ cdef class Communicator:
 
     def split(self, color, key=None, *, config=None, timeout=None):
         """A new communicator for the ranks of one color, ordered by key. None for color None."""
-        child = _lifecycle.split(self.open("split"), color, key, config, timeout)
+        child = _opening.split(self.open("split"), color, key, config, timeout)
         return None if child is None else wrap(child, True)
 
     def close(self, timeout=None):
@@ -196,7 +196,7 @@ cdef class Communicator:
         cdef Handle handle = self.handle
         if self.owns:
             if not handle.closed:
-                _lifecycle.close(handle, timeout)
+                _closing.close(handle, timeout)
         elif handle is not None:
             Deadline("close", timeout)  # refuses the same bad timeouts as an owner does
             self.handle = self.lender = None
@@ -204,7 +204,7 @@ cdef class Communicator:
     def abort(self):
         """Stops running work and frees the handle. A borrowed one is only detached."""
         if self.owns:
-            _lifecycle.abort(self.handle)
+            _closing.abort(self.handle)
         else:
             self.handle = self.lender = None
 

@@ -3,6 +3,7 @@ from typing import final
 
 from typing_extensions import disjoint_base
 
+def is_inside_group() -> bool: ...
 def refuse_inside_group(caller: str) -> None: ...
 
 @final

@@ -25,8 +25,12 @@ cdef OpenGroup current_group():
     return getattr(per_thread, "group", None)
 
 
+def is_inside_group():
+    return open_groups > 0 and current_group() is not None
+
+
 def refuse_inside_group(str caller):
-    if open_groups and current_group() is not None:
+    if is_inside_group():
         raise Error(
             f"{caller}: this call waits, and work in a group only starts at its end; move it out "
             "of the `with ncclink.group()` block"

@@ -1,6 +1,7 @@
 """One `ncclComm_t` and its state, shared by every view of it in this process."""
 
 cimport cython
+from cpython.pylifecycle cimport Py_IsInitialized
 from posix.unistd cimport getpid
 
 from ._nccl cimport IN_PROGRESS, SUCCESS, async_state, check
@@ -52,7 +53,7 @@ cdef class Handle:
         _nccl.limit_host_waits(pointer, timeout)
 
     def __del__(self):
-        if not self.pointer or self.process != getpid():
+        if not self.pointer or self.process != getpid() or not Py_IsInitialized():
             return
         self.work.orphan()
         if self.owned and not self.closed:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from . import _arguments, _lifecycle, _nccl, _tcp
+from . import _arguments, _devices, _nccl, _opening, _tcp
 from ._communicator import Communicator, wrap
 from ._store import StoreExchange
 from ._waiting import Deadline, Timeout
@@ -43,7 +43,7 @@ def init(
         get_id = partial(_meet_at_master, [], _read_master(size), size, rank)
     if device is None:
         device = _device_for(local_rank, size)
-    handle = _lifecycle.create("init", size, rank, get_id, config, device, timeout)
+    handle = _opening.create("init", size, rank, get_id, config, device, timeout)
     if handle.gpu is not None:
         handle.gpu.make_current()
     return wrap(handle, True)
@@ -90,7 +90,7 @@ def _read_master(size: int) -> tuple[str, int]:
 
 
 def _device_for(local_rank: int | None, size: int) -> int | None:
-    count = _lifecycle.gpu_count()
+    count = _devices.gpu_count()
     if count <= 1:
         return 0
     if local_rank is not None:

@@ -91,6 +91,22 @@ def call_through(Handle handle not None, str caller, function, stream):
         handle.lock.release()
 
 
+def check_health(Handle handle not None, str caller):
+    """Raises if the handle has ended, or if NCCL reports an error."""
+    call_through(handle, caller, lambda: None, None)
+
+
+def hold_until_done(Handle handle not None, size_t stream, arrays):
+    """Keeps `arrays` until the work now on `stream` is done."""
+    if handle.gpu is None:
+        return
+    cdef void* previous = handle.gpu.enter()
+    try:
+        handle.work.note(stream, arrays, None)
+    finally:
+        handle.gpu.leave(previous)
+
+
 cdef int settle_holding(Handle handle, str caller, x, out) except -1:
     try:
         return handle.settle(caller)

@@ -39,18 +39,19 @@ cdef int raise_interruption(void* unused) except -1:
     return 0
 
 
+cdef int run_signal_handlers() noexcept with gil:
+    try:
+        if not interruptions:
+            PyErr_CheckSignals()
+    except BaseException as error:
+        interruptions.append(error)
+        Py_AddPendingCall(raise_interruption, NULL)  # for when another library made the call
+    return len(interruptions)
+
+
 cdef int was_interrupted() noexcept nogil:
-    """Runs Python's signal handlers while the host library waits, and says if one has raised."""
-    if current_thread() != main_thread:
-        return 0
-    with gil:
-        try:
-            if not interruptions:
-                PyErr_CheckSignals()
-        except BaseException as error:
-            interruptions.append(error)
-            Py_AddPendingCall(raise_interruption, NULL)  # for when another library made the call
-        return len(interruptions)
+    """The host library asks this while it waits. Its own threads must never need the GIL."""
+    return current_thread() == main_thread and run_signal_handlers()
 
 
 cdef class _Binder:

@@ -98,7 +98,8 @@ class Unkind:
 
     def calls(self, *names):
         """The recorded calls with these names, or all of them."""
-        lines = [line.split() for line in self.library.unkind_log().decode().splitlines()]
+        *whole_lines, _being_written = self.library.unkind_log().decode().split("\n")
+        lines = [line.split() for line in whole_lines]
         return [
             SimpleNamespace(name=name, **{k: _parse(v) for k, v in (w.split("=") for w in words)})
             for name, *words in lines

@@ -14,6 +14,7 @@ import pytest
 import ncclink
 from ncclink import Communicator, Config
 from tests.doubles.control import InterfaceArray
+from tests.host.api import OK, through_c
 from tests.support.processes import HOST, gpu_environment, on_ranks
 from tests.support.timing import await_file, in_thread, raises_on_ctrl_c
 
@@ -187,3 +188,18 @@ def test_ctrl_c_also_ends_a_wait_in_unmodified_cupy():
         with contextlib.suppress(nccl.NcclError):
             nccl.NcclCommunicator(2, nccl.get_unique_id(), 0)
         time.sleep(10)
+
+
+@through_c(2)
+def test_a_nonblocking_init_advances_while_the_main_thread_holds_the_gil(api):
+    uid = api.shared_id()
+    if api.rank == 0:
+        handle = api.init(uid=uid, blocking=0)[1]
+        api.signal("waiting")
+        ctypes.PyDLL(None).sleep(3)  # as torch does while it polls such a communicator
+        api.signal("woke")
+        assert api.poll(handle) == OK
+    else:
+        api.wait("waiting")
+        time.sleep(0.3)
+        assert api.init(uid=uid)[0] == OK and not api.was_signalled("woke")

@@ -143,3 +143,19 @@ def test_lending_to_an_nccl4py_on_another_copy_is_refused_with_both_paths():
     assert (
         "LibraryError" in error and str(HOST_LIBRARY) in error and doubles.unkind_library() in error
     )
+
+
+@on_unkind()
+def test_a_lent_communicator_can_still_explain_a_failure(nccl):
+    with nccl.create() as comm:
+        lent, nccl.async_error = ncclink.nccl4py.as_communicator(comm), 6
+        with pytest.raises(ncclink.NcclError):
+            comm.synchronize()
+        assert (lent.get_async_error(), lent.rank, lent.nranks, lent.get_last_error()) == (
+            6,
+            0,
+            2,
+            "",
+        )
+    with pytest.raises(ncclink.ClosedError):
+        lent.get_async_error()

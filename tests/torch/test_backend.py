@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import itertools
 import os
 import weakref
 
@@ -20,10 +21,12 @@ def check_collectives(group, arrays, async_op):
     rank, size = group.rank(), group.size()
     ranks, last = range(size), size - 1
 
+    waits = itertools.cycle([lambda work: work.wait(), lambda work: work.get_future().wait()])
+
     def run(function, *arguments, **keywords):
         work = function(*arguments, group=group, async_op=async_op, **keywords)
         if async_op:
-            assert work.wait() and work.get_future().wait() is not None
+            assert next(waits)(work) is not None
 
     def put(*values):
         return arrays.put(values, "f")
@@ -188,6 +191,11 @@ def test_what_it_cannot_do_raises_by_name_and_leaves_the_group_usable(comm):
 
     group, x, peer = ncclink.torch.as_process_group(comm), torch.ones(2), 1 - comm.rank
     unsupported = ncclink.UnsupportedError
+
+    def inside_a_group():
+        with ncclink.group():
+            dist.all_reduce(x, group=group)
+
     tagged_batch = [
         dist.P2POp(dist.isend, x, peer, group),
         dist.P2POp(dist.irecv, x, peer, group, tag=1),
@@ -200,6 +208,8 @@ def test_what_it_cannot_do_raises_by_name_and_leaves_the_group_usable(comm):
         (lambda: group.monitored_barrier(), unsupported, "monitored_barrier"),
         (lambda: group.split_group([0]), unsupported, "split_group"),
         (lambda: dist.ProcessGroup.split_group(group, [0]), unsupported, "split_group"),
+        (inside_a_group, unsupported, r"inside `with ncclink.group\(\)`"),
+        (lambda: dist.all_to_all_single(x, x, [1, 1], [1, 1], group), ValueError, "overlap"),
         (lambda: dist.all_reduce(x.to_sparse(), group=group), ValueError, "dense"),
         (lambda: dist.all_gather([x], x, group), ValueError, "one for each of the 2 ranks"),
         (lambda: dist.all_gather([x, x], x[:1], group), ValueError, "make them match"),
@@ -229,6 +239,8 @@ def test_two_torch_worlds_join_in_one_group_and_each_keeps_its_own(comm, tmp_pat
     if world == 1:
         with pytest.raises(ncclink.UnsupportedError, match="pass ranks="):
             DeviceMesh.from_group(group, "cpu")
+        with pytest.raises(ncclink.UnsupportedError, match="pass ranks="):
+            DeviceMesh.from_group([group], "cpu", [0, 1, 2, 3], mesh_dim_names=("all",))
     if rank == 0:  # on one rank of each world only, which must not change how groups are named
         ncclink.torch.as_process_group(comm)
     own = dist.new_group(
@@ -293,22 +305,83 @@ def test_streams_are_ordered_as_by_torchs_nccl_backend(nccl):
 
 
 @on_unkind()
-def test_a_dropped_work_keeps_its_tensors_and_a_wait_can_time_out(nccl):
+def test_tensors_are_kept_when_the_work_and_its_group_are_dropped_without_a_wait(nccl):
     import torch
     import torch.distributed as dist
 
     with nccl.create() as comm:
         group, x = ncclink.torch.as_process_group(comm), torch.empty(4, device="cuda")
         watcher, nccl.peer_dead = weakref.ref(x), True
-        with pytest.raises(TimeoutError, match="Work.wait"):
-            dist.all_reduce(x, group=group, async_op=True).wait(datetime.timedelta(seconds=0.1))
-        del x
+        dist.all_reduce(x, group=group, async_op=True)
+        dist.destroy_process_group(group)
+        del x, group
         gc.collect()
         assert watcher() is not None
-        nccl.peer_dead = False
         nccl.cuda.complete_all()
-        dist.all_reduce(torch.empty(4, device="cuda"), group=group, async_op=True)
+        comm.synchronize()
         assert watcher() is None
+
+
+@pytest.mark.parametrize("fault", ["silence", "error", "abort"])
+@on_unkind()
+def test_a_wait_with_a_timeout_reports_a_fault_and_the_group_can_then_be_destroyed(nccl, fault):
+    import torch
+    import torch.distributed as dist
+
+    import ncclink.torch
+
+    dist.init_process_group("ncclink")
+    x, nccl.peer_dead = torch.empty(4, device="cuda"), True
+    work = dist.all_reduce(x, async_op=True)
+    if fault == "error":
+        nccl.async_error = 6
+    elif fault == "abort":
+        dist.group.WORLD.abort()
+        nccl.cuda.complete_all()  # an abort lets the stream drain
+    errors = {"silence": TimeoutError, "error": ncclink.NcclError, "abort": ncclink.ClosedError}
+    with pytest.raises(errors[fault]):
+        work.wait(datetime.timedelta(seconds=0.1))
+    assert work.is_success() == (fault == "silence")
+    with pytest.raises(ncclink.Error):
+        dist.all_reduce(x)
+    dist.destroy_process_group()
+    assert [name for name, _ in nccl.endings()] == ["Abort"]
+
+
+@on_unkind()
+def test_a_future_does_not_wait_for_later_work(nccl):
+    import torch
+    import torch.distributed as dist
+
+    with nccl.create() as comm:
+        group, x = ncclink.torch.as_process_group(comm), torch.empty(4, device="cuda")
+        finished = dist.all_reduce(x, group=group, async_op=True)
+        nccl.peer_dead = True
+        dist.all_reduce(x, group=group, async_op=True)
+        finished.get_future().wait()
+        assert not nccl.cuda.is_stalled(0)
+        nccl.cuda.complete_all()
+
+
+@on_ranks(2, [HOST])
+def test_the_short_forms_of_a_groups_methods_mean_what_they_do_on_gloo(comm):
+    import torch
+    import torch.distributed as dist
+
+    def results(group):
+        x, y, z = (torch.full((2,), comm.rank + 1.0) for _ in range(3))
+        gathered = [torch.zeros(2), torch.zeros(2)]
+        group.allgather(gathered, x).wait()
+        group.allreduce(x, dist.ReduceOp.MAX).wait()
+        group.allreduce([y], op=dist.ReduceOp.MIN).wait()
+        group.broadcast(z, 1).wait()
+        return [tensor.tolist() for tensor in (*gathered, x, y, z)]
+
+    dist.init_process_group("gloo")
+    assert results(ncclink.torch.as_process_group(comm)) == results(dist.group.WORLD)
+    with ncclink.Communicator.from_process_group(ours := dist.new_group(backend="ncclink")) as new:
+        assert new.unsafe_get_ptr() != ncclink.borrow(ours).unsafe_get_ptr()
+    dist.destroy_process_group()
 
 
 @on_unkind()

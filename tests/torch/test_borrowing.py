@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import time
+from importlib.metadata import version
 
 import pytest
 
@@ -213,13 +214,11 @@ def test_a_gloo_group_has_no_handle_and_the_error_gives_the_way_out():
     dist.destroy_process_group()
 
 
+@pytest.mark.skipif(version("torch") < "2.14", reason="these backends came with torch 2.14")
 @on_unkind()
 def test_torchs_other_nccl_backends_are_not_passed_off_as_shared():
-    import torch
     import torch.distributed as dist
 
-    if torch.__version__ < "2.14":
-        pytest.skip("these backends came with torch 2.14")
     for name in ("nccl2", "nccl-lazy"):
         dist.init_process_group(name)
         with pytest.raises(ncclink.UnsupportedError, match=f"{name}.*from_process_group"):
@@ -239,3 +238,12 @@ def test_borrowing_from_a_torch_on_another_copy_is_refused_with_both_paths():
     assert (
         "LibraryError" in error and str(HOST_LIBRARY) in error and doubles.unkind_library() in error
     )
+
+
+@on_unkind()
+def test_a_borrowed_communicator_has_its_groups_timeout(nccl):
+    with torch_world(0, timeout=datetime.timedelta(seconds=1)) as dist:
+        comm, nccl.peer_dead = ncclink.borrow(dist.group.WORLD), True
+        with pytest.raises(TimeoutError, match="after 1 s"):
+            comm.barrier()
+        nccl.cuda.complete_all()

@@ -43,6 +43,8 @@ def test_torch_still_has_every_private_part_that_compat_uses():
     for function, names in [
         (c10d._new_process_group_helper, {"backend", "device_id"}),
         (c10d.batch_isend_irecv, {"p2p_op_list"}),
+        (c10d.get_rank, {"group"}),
+        (dist.device_mesh.DeviceMesh.from_group, {"group"}),
     ]:
         assert names <= set(inspect.signature(function).parameters), f"{function} changed"
 
@@ -77,3 +79,15 @@ def test_our_group_overrides_every_call_that_torch_distributed_makes_on_a_group(
         if hasattr(dist.ProcessGroup, name) and not inspect.isfunction(getattr(NcclinkGroup, name))
     }
     assert len(called) > 15 and inherited <= {"rank", "size"}
+
+
+@on_unkind()
+def test_torchs_cpp_reaches_the_overrides_of_a_python_group():
+    import torch.distributed as dist
+
+    from ncclink.torch._compat import PythonGroup
+
+    group = PythonGroup(None, 1, 3, "backend")
+    group._set_group_name("name")
+    assert (group.rank(), group.size(), group.name(), group.group_name) == (1, 3, "backend", "name")
+    assert isinstance(group, dist.ProcessGroup)

@@ -83,7 +83,7 @@ class LentCommunicator(nccl.NcclCommunicator):  # type: ignore[misc]
     def check_async_error(self) -> None:
         caller = "check_async_error"
         try:
-            _launch.call_through(self._handle(caller), caller, lambda: None, None)
+            _launch.check_health(self._handle(caller), caller)
         except NcclError as error:
             raise LentError(error.code, str(error)) from None
 

@@ -29,11 +29,11 @@ def require_shared_library(caller: str) -> None:
 
 
 def lend(comm: Communicator) -> "LentCommunicator":
-    open_handle(comm, "as_communicator")
+    handle = open_handle(comm, "as_communicator")
     require_shared_library("as_communicator")
     lent: LentCommunicator = LentCommunicator.__new__(LentCommunicator)
     nccl.core.Communicator.__init__(lent)
-    lent._source = comm
+    lent._source, lent._own_handle = comm, handle
     return lent
 
 
@@ -45,6 +45,7 @@ def _refuse(name: str) -> NoReturn:
 
 class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
     _source: Communicator | None = None
+    _own_handle: Handle
     _shown: Any = None
 
     def __init__(self, *_arguments: object, **_keywords: object) -> None:
@@ -92,6 +93,28 @@ class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
     def is_valid(self) -> bool:
         return self._source is not None and not self._source.closed
 
+    # These explain a failure, so they must work when all else is refused.
+
+    @property
+    def rank(self) -> int:
+        return self._unless_closed("rank").rank
+
+    @property
+    def nranks(self) -> int:
+        return self._unless_closed("nranks").size
+
+    def get_async_error(self) -> Any:
+        return _bindings.Result(_nccl.async_state(self._unless_closed("get_async_error").pointer))
+
+    def get_last_error(self) -> str:
+        self._unless_closed("get_last_error")
+        return str(_bindings.get_last_error(_bindings.Comm()))  # NCCL ignores the argument
+
+    def _unless_closed(self, caller: str) -> Handle:
+        if not self.is_valid:
+            self._handle(caller)
+        return self._own_handle
+
     def __repr__(self) -> str:
         return f"<nccl4py communicator lent by {self._source!r}>"
 
@@ -101,6 +124,7 @@ class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
     def destroy(self) -> None:
         self.close_all_resources()
         self._source = None
+        self.__dict__.pop("_own_handle", None)  # which may be keeping a lender alive
 
     abort = destroy
 

@@ -7,10 +7,10 @@ import torch.distributed as dist
 
 from .._adapters import Loan
 from .._config import Config
+from .._devices import choose_device
 from .._errors import ClosedError, UnsupportedError
 from .._group import refuse_inside_group
 from .._library import nccl_called_by, require_same_nccl
-from .._lifecycle import choose_device
 from .._waiting import Deadline, run_on_helper
 from . import _compat
 from ._process_group import NcclinkGroup
@@ -56,7 +56,8 @@ def lend_handle(group: object, device: int | None) -> Loan | None:
         except RuntimeError:
             return False
 
-    return Loan(address, is_alive, Config.view(backend.options).blocking is False)
+    nonblocking = Config.view(backend.options).blocking is False
+    return Loan(address, is_alive, nonblocking, _compat.backend_timeout(backend))
 
 
 def _destroyed() -> ClosedError:

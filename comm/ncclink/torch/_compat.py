@@ -202,14 +202,6 @@ class _OwnNumbering(dict[int, int]):
     def __getitem__(self, key: int) -> int:
         return self._rank if _torch_frame("get_rank") else super().__getitem__(key)
 
-    def keys(self) -> Any:
-        if _torch_frame("from_group") and dist.is_initialized() and dist.get_rank() != self._rank:
-            raise UnsupportedError(
-                "a DeviceMesh places a process by its rank in the default group, which differs "
-                "from its rank in this communicator; pass ranks= to as_process_group"
-            )
-        return super().keys()
-
 
 def register_group(group: Any, name: str, store: object, ranks: Sequence[int] | None) -> None:
     """Enters a group in torch's tables, as `new_group` does, but not in `pg_names`: torch names
@@ -217,6 +209,7 @@ def register_group(group: Any, name: str, store: object, ranks: Sequence[int] | 
     """
     world = _world()
     group._set_group_name(name)
+    group._has_own_numbering = ranks is None
     world.pg_map[group] = (dist.Backend(group.name()), store)
     world.pg_backend_config[group] = f"cpu:{group.name()},cuda:{group.name()}"
     world.pg_group_ranks[group] = (
@@ -236,13 +229,27 @@ class PythonGroup(getattr(dist, "ProcessGroup", object)):  # type: ignore[misc]
     supports_splitting = supports_shrinking = supports_time_estimate = False
 
     def __init__(self, store: object, rank: int, size: int, backend_name: str) -> None:
-        super().__init__(store, rank, size)
+        super().__init__(rank, size)  # before 2.14, the form with a store cannot be subclassed
+        self._store, self._has_own_numbering = store, False
         self._backend_name, self._name, self._description = backend_name, "", "undefined"
 
     def getBackendName(self) -> str:
         return self._backend_name
 
+    def get_group_store(self) -> object:
+        return self._store
+
     def getGroupName(self) -> str:
+        # Every form of DeviceMesh.from_group asks for the name, so the refusal lives here.
+        if (
+            self._has_own_numbering
+            and _torch_frame("from_group")
+            and dist.get_rank() != self.rank()
+        ):
+            raise UnsupportedError(
+                "a DeviceMesh places a process by its rank in the default group, which differs "
+                "from its rank in this communicator; pass ranks= to as_process_group"
+            )
         return self._name
 
     def setGroupName(self, name: str) -> None:

@@ -26,6 +26,15 @@ def same_size_and_type(caller: str, own: Tensor, listed: Tensor) -> None:
         )
 
 
+def apart(caller: str, x: Tensor, output: Tensor) -> None:
+    """Sends and receives in one group run at once, and each is only checked by itself."""
+    if not (x.is_contiguous() and output.is_contiguous()):
+        return  # then one of them is staged in memory of its own
+    start, other = x.data_ptr(), output.data_ptr()
+    if max(start, other) < min(start + x.nbytes, other + output.nbytes):
+        raise ValueError(f"{caller}: input and output overlap; pass separate tensors")
+
+
 def _is_even(tensors: Sequence[Tensor]) -> bool:
     return len({(tensor.numel(), tensor.dtype) for tensor in tensors}) == 1
 

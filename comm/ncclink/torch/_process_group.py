@@ -5,9 +5,10 @@ backend's `Work` in an object whose `is_completed` is never true.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 
 from .. import _nccl
 from .._communicator import Communicator, open_handle
@@ -18,6 +19,7 @@ from ._work import Launcher, Staging, Step, Work
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 BACKEND = "ncclink"
 _OPS: dict[str, Op] = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
 
@@ -38,11 +40,25 @@ def _root(options: Any) -> int:
 
 
 def _only(caller: str, items: Any) -> Any:
-    if isinstance(items, Tensor):
-        return items
     if len(items) != 1:
         _refuse(f"{caller} of {len(items)} tensors for one rank", "pass one")
     return items[0]
+
+
+def _with_short_forms(method: _Method) -> _Method:
+    """`ProcessGroup` also has forms such as `allreduce(tensor, op)`, which an override would hide.
+
+    They go to torch's own binding, which calls back with lists and options.
+    """
+
+    def choose_form(self: "NcclinkGroup", *arguments: Any, **keywords: Any) -> Any:
+        if keywords.keys() <= {"opts"} and all(
+            isinstance(each, list | tuple) or hasattr(each, "asyncOp") for each in arguments
+        ):
+            return method(self, *arguments, **keywords)
+        return getattr(dist.ProcessGroup, method.__name__)(self, *arguments, **keywords)
+
+    return cast(_Method, choose_form)
 
 
 class _Loan:
@@ -59,10 +75,12 @@ class _Loan:
 
 
 class NcclinkGroup(_compat.PythonGroup):
-    def __init__(self, comm: Communicator, store: Any, owns: bool) -> None:
+    def __init__(
+        self, comm: Communicator, store: Any, owns: bool, high_priority: bool = False
+    ) -> None:
         super().__init__(store, comm.rank, comm.size, BACKEND)
         self._loan, self._owns = _Loan(comm), owns
-        self._launcher = Launcher(self._loan.open)
+        self._launcher = Launcher(self._loan.open, high_priority)
         self._batch: Work | None = None
         self._calls_left_in_batch = 0
 
@@ -73,19 +91,18 @@ class NcclinkGroup(_compat.PythonGroup):
         return [torch.device(name) for name in (["cpu", "cuda"] if _nccl.is_host() else ["cuda"])]
 
     def shutdown(self) -> None:
-        self._end(Communicator.close)
+        if (comm := self._end_loan()) is not None:
+            comm.__exit__(None, None, None)  # closes it, or aborts where that is not possible
 
     def abort(self) -> None:
-        self._end(Communicator.abort)
+        if (comm := self._end_loan()) is not None:
+            comm.abort()
 
-    def _end(self, ending: Callable[[Communicator], None]) -> None:
+    def _end_loan(self) -> Communicator | None:
+        """Returns the communicator if this group has to end it."""
         comm, self._loan.comm = self._loan.comm, None
         self.prepare_for_removal()
-        if self._owns and comm is not None:
-            try:
-                ending(comm)
-            finally:
-                comm.abort()  # nobody else could, after a close that timed out
+        return comm if self._owns else None
 
     # ---- Launching ----
 
@@ -128,13 +145,16 @@ class NcclinkGroup(_compat.PythonGroup):
             lambda s, x, _: s.comm.all_reduce(s.target(x, True), op=op), tensors, tensors, opts
         )
 
+    @_with_short_forms
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
         return self.allreduce_coalesced([_only("all_reduce", tensors)], opts)
 
+    @_with_short_forms
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
         x, root = _only("broadcast", tensors), _root(opts)
         return self._submit(lambda s: s.comm.broadcast(s.target(x, True), root=root), [], [x], opts)
 
+    @_with_short_forms
     def reduce(self, tensors: Any, opts: Any = None) -> Work:
         x, root, op = _only("reduce", tensors), _root(opts), _op(opts)
         return self._submit(
@@ -188,6 +208,7 @@ class NcclinkGroup(_compat.PythonGroup):
                 lambda s: s.comm.all_to_all(s.source(x), s.target(output)), [x], [output], opts
             )
         caller, size = "all_to_all_single", self.size()
+        _exchanges.apart(caller, x, output)
         sends = _exchanges.cut(caller, "input", x, input_sizes, size)
         receives = _exchanges.cut(caller, "output", output, output_sizes, size)
         return self._all_to_all(receives, sends, [output], opts)
@@ -204,6 +225,7 @@ class NcclinkGroup(_compat.PythonGroup):
         _exchanges.one_for_each_rank(caller, listed, self.size())
         _exchanges.same_size_and_type(caller, own, listed[self.rank()])
 
+    @_with_short_forms
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         for listed, x in zip(outputs, inputs, strict=True):
             self._check_list("all_gather", listed, x)
@@ -216,6 +238,7 @@ class NcclinkGroup(_compat.PythonGroup):
     ) -> Work:
         return self.allgather(list(zip(*outputs, strict=True)), inputs, opts)  # listed by rank
 
+    @_with_short_forms
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         output, listed, op = (
             _only("reduce_scatter", outputs),
@@ -250,10 +273,12 @@ class NcclinkGroup(_compat.PythonGroup):
         self._check_list(caller, listed, own)
         return dict(enumerate(listed))
 
+    @_with_short_forms
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
         x, root = _only("gather", inputs), _root(opts)
         return self._transfer({root: x}, self._roots_list("gather", outputs, x, root), opts)
 
+    @_with_short_forms
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
         output, root = _only("scatter", outputs), _root(opts)
         return self._transfer(

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from .._arguments import INT_MAX, integer
 from .._communicator import Communicator, open_handle
+from .._devices import gpu_count
 from .._errors import UnsupportedError
-from .._lifecycle import gpu_count
 from . import _compat
 from ._process_group import BACKEND, NcclinkGroup
 
@@ -38,7 +38,8 @@ def _create(request: Any, config: object) -> NcclinkGroup:
         device=_choose_device(request.group_rank) if device_id is None else device_id,
         timeout=request.timeout,
     )
-    return NcclinkGroup(comm, request.store, owns=True)
+    high_priority = getattr(config, "is_high_priority_stream", False)
+    return NcclinkGroup(comm, request.store, owns=True, high_priority=high_priority)
 
 
 def _choose_device(rank: int) -> int:
@@ -51,7 +52,7 @@ def _choose_device(rank: int) -> int:
     count = gpu_count()
     if count <= 1:
         return 0
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized() and torch.cuda.current_device() in _compat.devices_in_use():
         return torch.cuda.current_device()
     return int(os.environ.get("LOCAL_RANK") or (rank if world is None else world.rank())) % count
 

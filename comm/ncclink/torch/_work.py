@@ -1,6 +1,5 @@
 """How the backend's calls are ordered on streams, as torch's NCCL backend orders its own."""
 
-import collections
 import contextlib
 import datetime
 from collections.abc import Callable, Iterator
@@ -8,11 +7,15 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from .._communicator import Communicator
-from .._group import group
+from .._communicator import Communicator, open_handle
+from .._errors import UnsupportedError
+from .._group import group, is_inside_group
+from .._handle import Handle
+from .._launch import check_health, hold_until_done
 from .._waiting import Deadline
 
 Tensor = torch.Tensor
+Future = torch.futures.Future[list[Tensor]]
 
 
 class Staging:
@@ -51,26 +54,34 @@ class Work(dist.Work):
         self.steps: list[Step] = []
         self.tensors: list[Tensor] = []  # held until a stream has been made to wait for the work
         self.results: list[Tensor] = []
+        self.handle: Handle | None = None
         self.stream: torch.cuda.Stream | None = None
         self.end: torch.cuda.Event | None = None
+        self.future: Future | None = None
         self.failure: BaseException | None = None
 
-    def _require_launched(self) -> None:
+    def _require_running(self) -> None:
         if self.steps:  # waiting for part of an open batch starts what it holds so far
             self.launcher.launch(self, True)
         if self.failure is not None:
             raise self.failure
+        if self._was_cut_short():
+            assert self.handle is not None
+            self.handle.require_open("Work.wait")
+
+    def _was_cut_short(self) -> bool:
+        """An abort lets the stream drain, so its events alone would report success."""
+        handle = self.handle
+        return handle is not None and (handle.aborted or handle.failure is not None)
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """Makes the current stream wait. With a timeout, the host waits too."""
-        self._require_launched()
-        if self.end is not None:
+        self._require_running()
+        if self.end is not None and self.handle is not None:
             if timeout:
-                deadline = Deadline("Work.wait", timeout)
-                while not self.end.query():
-                    deadline.pause("a collective; a peer may have died, or not made the same call")
-            assert self.stream is not None
-            torch.cuda.current_stream(self.stream.device).wait_event(self.end)
+                _await_event(self.end, self.handle, Deadline("Work.wait", timeout))
+                self._require_running()
+            torch.cuda.current_stream(self.handle.device).wait_event(self.end)
         self.tensors.clear()
         return True
 
@@ -83,37 +94,55 @@ class Work(dist.Work):
         return not self.steps and (self.end is None or self.end.query())
 
     def is_success(self) -> bool:
-        return self.failure is None
+        return self.failure is None and not self._was_cut_short()
 
     def result(self) -> list[Tensor]:
         return self.results
 
-    def get_future(self) -> "torch.futures.Future[list[Tensor]]":
+    def get_future(self) -> Future:
         """Complete at once. Waiting for it, or a callback, orders streams after the work."""
-        self._require_launched()
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future(
-            devices=None if self.stream is None else [self.stream.device]
-        )
-        with contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
-            future.set_result(self.results)
-        return future
+        self._require_running()
+        if self.future is None:
+            self.future = torch.futures.Future(
+                devices=None if self.stream is None else [self.stream.device]
+            )
+            with (
+                contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
+            ):
+                self.future.set_result(self.results)
+        return self.future
+
+
+def _await_event(event: torch.cuda.Event, handle: Handle, deadline: Deadline) -> None:
+    while not event.query():
+        check_health(handle, deadline.caller)
+        try:
+            deadline.pause("a collective; a peer may have died, or not made the same call")
+        except TimeoutError:
+            handle.mark_stalled(f"{deadline.caller} timed out")
+            raise
 
 
 class Launcher:
     """Synchronous calls go on the current stream, and the others on a stream of the group's."""
 
-    def __init__(self, open_communicator: Callable[[], Communicator]) -> None:
+    def __init__(self, open_communicator: Callable[[], Communicator], high_priority: bool) -> None:
         self._open_communicator = open_communicator
+        self._priority = -1 if high_priority else 0
         self._side: torch.cuda.Stream | None = None
-        self._unfinished: collections.deque[tuple[torch.cuda.Event, list[Tensor]]] = (
-            collections.deque()
-        )
 
     def launch(self, work: Work, asynchronous: bool) -> None:
         steps, work.steps = work.steps, []
         try:
+            if is_inside_group():
+                raise UnsupportedError(
+                    "torch.distributed cannot run inside `with ncclink.group()`, since its copies "
+                    "and events would come before the work; move the call out, or use "
+                    "batch_isend_irecv"
+                )
             staging = Staging(self._open_communicator())
-            with torch.no_grad(), self._on_stream(work, staging.comm.device, asynchronous):
+            work.handle = open_handle(staging.comm, "torch.distributed")
+            with torch.no_grad(), self._on_stream(work, work.handle, asynchronous):
                 with group():
                     for step in steps:
                         step(staging)
@@ -124,29 +153,20 @@ class Launcher:
             raise
 
     @contextlib.contextmanager
-    def _on_stream(self, work: Work, device: int, asynchronous: bool) -> Iterator[None]:
-        if not any(tensor.is_cuda for tensor in work.tensors):
+    def _on_stream(self, work: Work, handle: Handle, asynchronous: bool) -> Iterator[None]:
+        if any(tensor.is_cuda for tensor in work.tensors):
+            work.stream = torch.cuda.current_stream(handle.device)
+        if work.stream is None or not asynchronous:
             yield
             return
-        work.stream = torch.cuda.current_stream(device)
-        if not asynchronous:
-            yield
-            return
-        self._side = self._side or torch.cuda.Stream(device)
+        self._side = self._side or torch.cuda.Stream(handle.device, self._priority)
         self._side.wait_stream(work.stream)
         work.stream = self._side
-        try:
-            with torch.cuda.stream(self._side):
+        with torch.cuda.stream(self._side):
+            try:
                 yield
-        finally:
-            work.end = self._side.record_event()
-            self._hold(work.end, work.tensors)
-
-    def _hold(self, end: torch.cuda.Event, tensors: list[Tensor]) -> None:
-        """A `Work` that is dropped without a wait must not free its tensors early."""
-        if torch.cuda.is_current_stream_capturing():
-            return  # no event can be queried now, and a capture must wait for its work anyway
-        unfinished = self._unfinished
-        unfinished.append((end, tensors))
-        while unfinished and (not unfinished[0][1] or unfinished[0][0].query()):
-            unfinished.popleft()
+            finally:
+                work.end = self._side.record_event()
+                # The Work, or the whole group, may be dropped without a wait.
+                hold_until_done(handle, self._side.cuda_stream, work.tensors)
+        work.get_future()  # now, or it would also wait for whatever comes next on this stream

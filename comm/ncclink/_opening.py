@@ -1,64 +1,22 @@
-"""Creating, borrowing, splitting and ending handles."""
+"""Getting a handle: creating, borrowing and splitting."""
 
-import math
 import threading
 from collections.abc import Callable
 
-from . import _arguments, _cuda, _linker, _nccl
+from . import _arguments, _linker, _nccl
 from ._adapters import Loan
+from ._closing import abort_unseen, discard, poll
 from ._config_use import prepare
+from ._devices import choose_device, gpu_count, make_current
 from ._effective import Setting, effective_settings
-from ._errors import ClosedError, Error, NcclError, warn
+from ._errors import Error, NcclError
 from ._group import refuse_inside_group
 from ._handle import Handle, find_handle
 from ._nccl import IN_PROGRESS
-from ._waiting import DEFAULT_TIMEOUT, Deadline, Timeout, run_on_helper, start_thread
+from ._waiting import Deadline, Timeout, run_on_helper
 
 _NO_COLOR = -1
 _COMPARES_NET_NAMES = 22807
-_ABORT_GRACE = 1.0
-
-
-def gpu_count() -> int:
-    """The host library needs no GPU, so it only sees those of a program that uses CUDA."""
-    return _cuda.device_count(load=not _nccl.is_host())
-
-
-def choose_device(caller: str, device: object) -> int:
-    index = _arguments.device_index(caller, device)
-    count = gpu_count()
-    if index is None:
-        return _cuda.current_device()
-    if 0 < count <= index:
-        raise ValueError(
-            f"{caller}: device={index} does not exist; pass 0 to {count - 1}, or check "
-            "CUDA_VISIBLE_DEVICES"
-        )
-    return index
-
-
-def _make_current(device: int) -> None:
-    gpu = _cuda.open_device(device)
-    if gpu is not None:
-        gpu.make_current()
-
-
-def _poll(pointer: int, caller: str, give_up: Callable[[], bool]) -> bool:
-    """Waits on a helper thread until NCCL's call ends. Returns whether it had to wait."""
-    endless = Deadline(caller, math.inf)
-    waited = False
-    while (state := _nccl.async_state(pointer)) == IN_PROGRESS:
-        if give_up():
-            raise ClosedError(f"{caller}: the communicator was aborted")
-        endless.pause("NCCL")
-        waited = True
-    _nccl.check(state, caller)
-    return waited
-
-
-def _discard(pointer: int) -> None:
-    if pointer:
-        _nccl.abort(pointer)
 
 
 def create(
@@ -78,7 +36,7 @@ def create(
     uid = get_id(deadline)
 
     def initialise(abandoned: threading.Event) -> Handle:
-        _make_current(index)
+        make_current(index)
         slot = _nccl.Slot()
         result = _nccl.init_rank(slot, size, uid, rank, copy.unsafe_get_ptr())
         pointer = slot.take()
@@ -86,10 +44,10 @@ def create(
             _nccl.check(result, caller)
             if not pointer:
                 raise Error(f"{caller}: NCCL returned no communicator")
-            waited = _poll(pointer, caller, abandoned.is_set)
+            waited = poll(pointer, caller, abandoned.is_set)
         except BaseException as error:
             _nccl.close_stray_group()
-            _discard(pointer)
+            discard(pointer)
             if isinstance(error, NcclError) and not _nccl.is_host() and not gpu_count():
                 error.add_note("No GPU is visible. `ncclink host COMMAND` runs without one.")
             raise
@@ -98,7 +56,7 @@ def create(
         return handle
 
     awaited = f"all {size} ranks to join; check that each calls with this size and the same id"
-    return run_on_helper(initialise, deadline, awaited, _abort_unseen)
+    return run_on_helper(initialise, deadline, awaited, abort_unseen)
 
 
 def _apply(handle: Handle, settings: dict[str, Setting], seen_in_progress: bool) -> None:
@@ -106,16 +64,11 @@ def _apply(handle: Handle, settings: dict[str, Setting], seen_in_progress: bool)
     handle.nonblocking = seen_in_progress or not settings["blocking"].value
 
 
-def _abort_unseen(handle: Handle | None) -> None:
-    if handle is not None and handle.mark_aborted():
-        _discard(handle.pointer)
-
-
 def adopt(caller: str, loan: Loan, wanted: int | None = None) -> Handle:
     """The handle for a communicator that something else owns."""
     handle = find_handle(loan.address)
     if handle is None or not (handle.owned or handle.is_alive):
-        handle = _adopt_afresh(caller, loan.address, handle)
+        handle = _adopt_afresh(Deadline(caller, loan.timeout), loan.address, handle)
         handle.is_alive = loan.is_alive
         handle.nonblocking |= loan.nonblocking
     if wanted is not None and wanted != handle.device:
@@ -126,10 +79,10 @@ def adopt(caller: str, loan: Loan, wanted: int | None = None) -> Handle:
     return handle
 
 
-def _adopt_afresh(caller: str, pointer: int, earlier: Handle | None) -> Handle:
+def _adopt_afresh(deadline: Deadline, pointer: int, earlier: Handle | None) -> Handle:
+    caller = deadline.caller
     if not _nccl.is_host() and not _linker.is_readable(pointer):
         raise ValueError(f"{caller}: address {pointer:#x} is not readable; pass an ncclComm_t")
-    deadline = Deadline(caller, None)
     waited = False
     while _nccl.async_state(pointer) == IN_PROGRESS:
         deadline.pause("the owner's call on the communicator to end")
@@ -139,7 +92,7 @@ def _adopt_afresh(caller: str, pointer: int, earlier: Handle | None) -> Handle:
     if earlier and not earlier.refusal and identity == (earlier.size, earlier.rank, earlier.device):
         return earlier
     gpu_count()  # loads the driver, which the handle needs to follow streams
-    handle = Handle(pointer, *identity, False, DEFAULT_TIMEOUT)
+    handle = Handle(pointer, *identity, False, deadline.seconds)
     handle.nonblocking = waited or not effective_settings({}, _nccl.version())["blocking"].value
     return handle
 
@@ -165,13 +118,13 @@ def split(
         # It goes on when the caller gives up: only an abort of the parent ends NCCL's wait.
         slot = parent.unfinished_slot = _nccl.Slot()
         try:
-            _make_current(parent.device)
+            make_current(parent.device)
             address = 0 if copy is None else copy.unsafe_get_ptr()
             _nccl.check(_nccl.split(parent.pointer, chosen, order, slot, address), "split")
-            _poll(parent.pointer, "split", lambda: parent.closed)
+            poll(parent.pointer, "split", parent.is_closed)
         except (NcclError, TimeoutError) as error:
             failed_child = slot.take()
-            _discard(failed_child)
+            discard(failed_child)
             if failed_child and shares:
                 parent.stall_family()
             if _nccl.async_state(parent.pointer) != _nccl.SUCCESS:
@@ -201,7 +154,7 @@ def split(
         raise
     parent.lock.disown()
     try:
-        return run_on_helper(divide, deadline, "every rank to call split", _abort_unseen)
+        return run_on_helper(divide, deadline, "every rank to call split", abort_unseen)
     except BaseException as error:
         if not isinstance(error, Error):
             parent.mark_stalled(f"split was ended by {type(error).__name__}")
@@ -217,89 +170,3 @@ def _check_same_network(parents: object, own: object) -> None:
             f"split: config field net_name={own!r} differs from the parent's ({parents!r}), whose "
             "resources it shares; leave it unset, or create the parent without split_share"
         )
-
-
-def close(handle: Handle, timeout: Timeout) -> None:
-    deadline = Deadline("close", timeout, handle.timeout)
-    refuse_inside_group("close")
-    if handle.failure is not None:  # destroying a failed communicator frees nothing
-        return abort(handle)
-    if handle.lock.is_mine():
-        raise Error("close: this thread is inside a call on the communicator; use abort()")
-
-    def destroy(abandoned: threading.Event) -> None:
-        try:
-            _make_current(handle.device)
-            _nccl.limit_host_waits(handle.pointer, 0)
-            _nccl.check(_nccl.finalize(handle.pointer), "close")
-            _poll(handle.pointer, "close", abandoned.is_set)
-            _nccl.check(_nccl.destroy(handle.pointer), "close")
-        except BaseException:
-            _nccl.close_stray_group()
-            handle.stall_family()
-            _discard(handle.pointer)
-            raise
-        finally:
-            handle.work.forget()
-            handle.lock.release()
-
-    try:
-        handle.acquire("close", deadline)
-        try:
-            handle.synchronize(deadline)
-            if not handle.mark_closed("is closed"):
-                handle.require_open("close")
-        except BaseException:
-            handle.lock.release()
-            raise
-    except ClosedError:
-        if handle.aborted:  # by another thread, so the work that we waited for never finished
-            raise
-        return None
-    except NcclError:
-        abort(handle)
-        raise
-    handle.lock.disown()
-    awaited = "the other ranks to close; all must close their communicators, in the same order"
-    return run_on_helper(destroy, deadline, awaited)
-
-
-def abort(handle: Handle) -> None:
-    if not handle.mark_aborted():
-        return
-    _nccl.cancel_host_waits(handle.pointer)
-
-    def free(_abandoned: object = None) -> None:
-        try:
-            _make_current(handle.device)
-        finally:  # a broken CUDA context is a common reason to abort
-            result = _nccl.abort(handle.pointer)
-            if handle.unfinished_slot is not None:
-                _discard(handle.unfinished_slot.take())
-            handle.work.forget()
-            handle.lock.release()
-        _nccl.check(result, "abort")
-
-    def free_later() -> None:
-        handle.lock.acquire(lambda: None)
-        free()
-
-    # Threads that poll see the mark and leave. One that is inside NCCL must come out first.
-    if handle.lock.is_mine():
-        start_thread(free_later)
-        return
-    grace = Deadline("abort", _ABORT_GRACE)
-    try:
-        handle.lock.acquire(lambda: grace.check("another thread"))
-    except BaseException as error:
-        start_thread(free_later)
-        if not isinstance(error, TimeoutError):
-            raise
-        warn(
-            "abort: another thread is waiting inside NCCL, so the handle is freed only when it "
-            "returns; a communicator with blocking=False can always be aborted",
-            RuntimeWarning,
-        )
-        return
-    handle.lock.disown()
-    run_on_helper(free, Deadline("abort", None), "NCCL; a CUDA graph may hold the communicator")

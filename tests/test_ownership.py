@@ -118,7 +118,7 @@ def test_collecting_an_open_owner_warns_and_leaks(nccl):
 
 @on_ranks(2)
 def test_ranks_that_drop_communicators_in_opposite_orders_exit_with_status_0(rank, arrays):
-    communicators = [ncclink.init(device=0), ncclink.init(device=0)]
+    communicators = [ncclink.init(), ncclink.init()]
     for comm in communicators:
         assert arrays.get(comm.all_reduce(arrays.put([1.0])))[0] == 2
     del comm

@@ -208,6 +208,7 @@ def test_what_it_cannot_do_raises_by_name_and_leaves_the_group_usable(comm):
         (lambda: group.monitored_barrier(), unsupported, "monitored_barrier"),
         (lambda: group.split_group([0]), unsupported, "split_group"),
         (lambda: dist.ProcessGroup.split_group(group, [0]), unsupported, "split_group"),
+        (lambda: ncclink.Communicator.from_process_group(group), unsupported, r"split\(0\)"),
         (inside_a_group, unsupported, r"inside `with ncclink.group\(\)`"),
         (lambda: dist.all_to_all_single(x, x, [1, 1], [1, 1], group), ValueError, "overlap"),
         (lambda: dist.all_reduce(x.to_sparse(), group=group), ValueError, "dense"),

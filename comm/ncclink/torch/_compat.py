@@ -203,14 +203,14 @@ class _OwnNumbering(dict[int, int]):
         return self._rank if _torch_frame("get_rank") else super().__getitem__(key)
 
 
-def register_group(group: Any, name: str, store: object, ranks: Sequence[int] | None) -> None:
+def register_group(group: Any, name: str, ranks: Sequence[int] | None) -> None:
     """Enters a group in torch's tables, as `new_group` does, but not in `pg_names`: torch names
     some later groups by that table's length, which must stay the same on all of its ranks.
     """
     world = _world()
     group._set_group_name(name)
     group._has_own_numbering = ranks is None
-    world.pg_map[group] = (dist.Backend(group.name()), store)
+    world.pg_map[group] = (dist.Backend(group.name()), _C._distributed_c10d.HashStore())
     world.pg_backend_config[group] = f"cpu:{group.name()},cuda:{group.name()}"
     world.pg_group_ranks[group] = (
         _OwnNumbering(group.size(), group.rank())

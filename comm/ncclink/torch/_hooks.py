@@ -9,6 +9,7 @@ import torch.distributed as dist
 from .._adapters import Loan
 from .._config import Config
 from .._dlpack import TensorKind
+from .._errors import UnsupportedError
 from . import _compat
 
 _LONGEST_STORE_TIMEOUT = 86400.0
@@ -61,7 +62,13 @@ def lend_handle(obj: object, device: int | None) -> Loan | None:
 def group_members(group: object) -> tuple[object, int, int] | None:
     if not isinstance(group, dist.ProcessGroup):
         return None
-    return _compat.group_store(group), group.size(), group.rank()
+    store = _compat.group_store(group)
+    if store is None:
+        raise UnsupportedError(
+            "from_process_group: this group has no store to meet in; for a second communicator "
+            "over its ranks, use ncclink.borrow(pg).split(0)"
+        )
+    return store, group.size(), group.rank()
 
 
 def master_store(master: tuple[str, int], serves: bool, seconds: float) -> object:

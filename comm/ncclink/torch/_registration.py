@@ -68,7 +68,6 @@ def lend(comm: Communicator, ranks: Sequence[int] | None) -> NcclinkGroup:
                 f"{caller}: ranks={ranks} must list {comm.size} different ranks of the default "
                 f"group, with this process's ({own}) at position {comm.rank}"
             )
-    store = dist.HashStore()  # type: ignore[attr-defined]
-    group = NcclinkGroup(comm, store, owns=False)
-    _compat.register_group(group, f"ncclink_{next(_serial_numbers)}", store, ranks)
+    group = NcclinkGroup(comm, None, owns=False)
+    _compat.register_group(group, f"ncclink_{next(_serial_numbers)}", ranks)
     return group

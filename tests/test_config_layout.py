@@ -38,7 +38,9 @@ def compiled_layout(header, folder):
         r"typedef struct ncclConfig_v\d+ \{(.*?)\} ncclConfig_t;", header.read_text(), re.S
     )
     names = re.findall(r"(\w+);", re.sub(r"/\*.*?\*/", "", body[1], flags=re.S))[3:]
-    (folder / "cuda_runtime.h").write_text("#include <stddef.h>\ntypedef void *cudaStream_t;\n")
+    (folder / "cuda_runtime.h").write_text(
+        "#include <stddef.h>\ntypedef void *cudaStream_t, *cudaEvent_t;\n"
+    )
     (folder / "cuda_fp16.h").touch()
     prints = "".join(f'printf("%zu ", offsetof(ncclConfig_t, {name}));' for name in names)
     (folder / "probe.c").write_text(

@@ -143,16 +143,10 @@ cdef int queue(list entries, Entry entry, str caller) except -1:
 
 
 cdef int follow(Entry entry) except -1:
-    cdef Handle handle = entry.handle
-    if handle.gpu is None or not entry.call.on_stream:
+    if not entry.call.on_stream:
         return 0
-    cdef void* previous = handle.gpu.enter()
-    try:
-        if entry.hold:
-            return handle.work.note(entry.call.stream, entry.x, entry.out)
-        return handle.work.note(entry.call.stream, None, None)
-    finally:
-        handle.gpu.leave(previous)
+    x, out = (entry.x, entry.out) if entry.hold else (None, None)
+    return entry.handle.work.note_from_any_device(entry.call.stream, x, out)
 
 
 cdef int end_outermost(OpenGroup ending) except -1:

@@ -14,6 +14,7 @@ cdef class IssuedWork:
     cdef dict pinned
 
     cdef int note(self, size_t stream, x, out) except -1
+    cdef int note_from_any_device(self, size_t stream, x, out) except -1
     cdef int mark(self, size_t stream, x, out) except -1
     cdef int reap(self) except -1
     cdef int pin(self, x, out) except -1

@@ -53,6 +53,15 @@ cdef class IssuedWork:
         self.mark(stream, x, out)
         return self.reap()
 
+    cdef int note_from_any_device(self, size_t stream, x, out) except -1:
+        if self.gpu is None:
+            return 0
+        cdef void* previous = self.gpu.enter()
+        try:
+            return self.note(stream, x, out)
+        finally:
+            self.gpu.leave(previous)
+
     cdef int mark(self, size_t stream, x, out) except -1:
         cdef Mark mark = Mark.__new__(Mark)
         mark.event = self.gpu.take_event()

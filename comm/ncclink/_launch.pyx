@@ -98,13 +98,7 @@ def check_health(Handle handle not None, str caller):
 
 def hold_until_done(Handle handle not None, size_t stream, arrays):
     """Keeps `arrays` until the work now on `stream` is done."""
-    if handle.gpu is None:
-        return
-    cdef void* previous = handle.gpu.enter()
-    try:
-        handle.work.note(stream, arrays, None)
-    finally:
-        handle.gpu.leave(previous)
+    handle.work.note_from_any_device(stream, arrays, None)
 
 
 cdef int settle_holding(Handle handle, str caller, x, out) except -1:

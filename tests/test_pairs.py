@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ncclink
+from tests.support.arrays import cupy_communicator
 from tests.support.processes import GPU_TORCH, STANDIN, on_ranks, on_unkind
 
 LIBRARIES = ("ncclink", "torch", "cupy", "nccl4py")
@@ -22,12 +23,7 @@ def create(library, size, rank, uid):
 
         return dist.new_group()
     if library == "cupy":
-        import cupy.cuda.nccl as nccl
-
-        as_tuple = isinstance(nccl.get_unique_id(), tuple)  # CuPy 13
-        return nccl.NcclCommunicator(
-            size, tuple(np.frombuffer(uid, "b").tolist()) if as_tuple else uid, rank
-        )
+        return cupy_communicator(size, rank, uid)
     import nccl.core
 
     return nccl.core.Communicator.init(size, rank, nccl.core.UniqueId.from_bytes(uid))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ncclink
-from tests.support.arrays import cupy_over
+from tests.support.arrays import cupy_communicator, cupy_over
 from tests.support.processes import GPU_CUPY, HOST, on_ranks
 
 FLOAT32, SUM, MAX = 7, 0, 2
@@ -68,10 +68,7 @@ def test_cupys_own_communicator_works_unmodified_and_can_be_borrowed(comm, array
 
     uid = np.array(list(nccl.get_unique_id())).astype(np.uint8)
     uid = arrays.get(comm.broadcast(arrays.put(uid), root=0))
-    as_tuple = isinstance(nccl.get_unique_id(), tuple)  # CuPy 13
-    theirs = nccl.NcclCommunicator(
-        2, tuple(uid.view("b").tolist()) if as_tuple else uid.tobytes(), comm.rank
-    )
+    theirs = cupy_communicator(2, comm.rank, uid.tobytes())
     check_raw_methods(theirs, arrays)
     with ncclink.borrow(theirs) as borrowed:
         assert (borrowed.rank, borrowed.size, borrowed.unsafe_get_ptr()) == (

@@ -55,3 +55,12 @@ def cupy_over(host, device=0):
 
     memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, device_id=device)
     return cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+def cupy_communicator(size, rank, uid):
+    """CuPy's own communicator. CuPy 13 takes the id as a tuple, and CuPy 14 as bytes."""
+    import cupy.cuda.nccl as nccl
+
+    if isinstance(nccl.get_unique_id(), tuple):
+        uid = tuple(np.frombuffer(uid, np.int8).tolist())
+    return nccl.NcclCommunicator(size, uid, rank)

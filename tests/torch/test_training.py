@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ncclink
+from tests.support.arrays import cupy_communicator
 from tests.support.processes import HOST, on_ranks
 
 
@@ -67,11 +68,8 @@ def test_ddp_fsdp2_dtensor_and_functional_collectives_match_gloo(comm, source):
         dist.init_process_group("gloo")
         lender = comm
         if source == "cupy":
-            import cupy.cuda.nccl as nccl
-
             uid = comm.broadcast(np.frombuffer(ncclink.unique_id(), np.int8).copy(), root=0)
-            uid = tuple(uid.tolist()) if isinstance(nccl.get_unique_id(), tuple) else uid.tobytes()
-            lender = ncclink.borrow(nccl.NcclCommunicator(2, uid, comm.rank))
+            lender = ncclink.borrow(cupy_communicator(2, comm.rank, uid.tobytes()))
         ours, gloo = ncclink.torch.as_process_group(lender), dist.group.WORLD
     for style in ("ddp", "fsdp2", "dtensor", "functional"):
         torch.testing.assert_close(

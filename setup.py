@@ -1,4 +1,4 @@
-"""Builds the Cython modules and the host library. Needs a C compiler and nothing else."""
+"""Builds the Cython modules and the C libraries. Needs a C compiler and nothing else."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,9 @@ from setuptools.command.build_ext import build_ext
 
 PACKAGE = Path("comm/ncclink")
 HOST = Path("comm/host")
+NATIVE = Path("comm/native")
+INCLUDES = [PACKAGE, PACKAGE / "include", HOST, NATIVE]
+HEADERS = sorted(str(header) for folder in INCLUDES for header in folder.glob("*.h"))
 # -O0 in CFLAGS is for quick builds; otherwise speed must not depend on how Python was built.
 OPTIMISE = [] if "-O0" in os.environ.get("CFLAGS", "") else ["-O3"]
 
@@ -18,17 +21,27 @@ class SharedLibrary(Extension):
 
     def __init__(self, name: str, folder: Path, soname: str, link: list[str]) -> None:
         super().__init__(
-            f"ncclink._host.{name}",
+            f"ncclink.{name}",
             sources=sorted(map(str, folder.glob("*.c"))),
-            depends=sorted(map(str, folder.glob("*.h"))),
-            extra_compile_args=[*OPTIMISE, "-std=gnu11", "-fvisibility=hidden", "-pthread"],
-            extra_link_args=[f"-Wl,-soname,{soname}", "-Wl,-Bsymbolic", "-pthread", *link],
+            include_dirs=list(map(str, INCLUDES)),
+            depends=HEADERS,
+            # torch throws its errors through the operators' kernels.
+            extra_compile_args=[*OPTIMISE, "-std=gnu11", "-fvisibility=hidden", "-fexceptions"],
+            extra_link_args=[f"-Wl,-soname,{soname}", "-pthread", *link],
         )
 
 
-HOST_LIBRARY = SharedLibrary("libncclink_host", HOST, "libncclink_host.so", ["-ldl"])
+HOST_LIBRARY = SharedLibrary(
+    "_host.libncclink_host", HOST, "libncclink_host.so", ["-Wl,-Bsymbolic", "-ldl"]
+)
 HOST_ALIAS = SharedLibrary(
-    "libncclink_alias", HOST / "alias", "libnccl.so.2", ["-Wl,-rpath,$ORIGIN", "-Wl,--no-as-needed"]
+    "_host.libncclink_alias",
+    HOST / "alias",
+    "libnccl.so.2",
+    ["-Wl,-Bsymbolic", "-Wl,-rpath,$ORIGIN", "-Wl,--no-as-needed"],
+)
+OPS_LIBRARY = SharedLibrary(
+    "_lib.libncclink_ops", NATIVE, "libncclink_ops.so", ["-Wl,-z,nodelete", "-ldl"]
 )
 
 
@@ -53,7 +66,8 @@ modules = [
     Extension(
         f"ncclink.{source.stem}",
         [str(source)],
-        include_dirs=[str(PACKAGE), str(HOST)],
+        include_dirs=list(map(str, INCLUDES)),
+        depends=HEADERS,
         libraries=["dl"],
         extra_compile_args=[*OPTIMISE, "-g0", "-fno-plt"],
     )
@@ -64,6 +78,7 @@ directives = {"language_level": 3, "auto_pickle": False, "cdivision": True}
 setup(
     ext_modules=[
         HOST_LIBRARY,
+        OPS_LIBRARY,
         *cythonize(
             modules, include_path=["comm"], build_dir="build", compiler_directives=directives
         ),

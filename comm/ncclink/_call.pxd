@@ -1,19 +1,37 @@
-cpdef enum Operation:
-    ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER
-    SEND, RECV
+cdef extern from "call.h" nogil:
+    cpdef enum Operation:
+        ALL_REDUCE "OP_ALL_REDUCE"
+        BROADCAST "OP_BROADCAST"
+        REDUCE "OP_REDUCE"
+        ALL_GATHER "OP_ALL_GATHER"
+        REDUCE_SCATTER "OP_REDUCE_SCATTER"
+        ALL_TO_ALL "OP_ALL_TO_ALL"
+        GATHER "OP_GATHER"
+        SCATTER "OP_SCATTER"
+        SEND "OP_SEND"
+        RECV "OP_RECV"
+        SEND_RECV "OP_SEND_RECV"
+        BARRIER "OP_BARRIER"
 
-# The arguments of one NCCL call, already checked.
-cdef struct Call:
-    Operation operation
-    void* comm
-    char* send
-    char* recv
-    size_t count
-    int type
-    int op
-    int root  # or the peer
-    size_t stream
-    bint on_stream  # False for host memory, which is complete when the call returns
+    ctypedef struct Call:
+        Operation operation
+        void* comm
+        char* send
+        char* recv
+        size_t count
+        int type
+        int op
+        int root
+        size_t stream
+        bint on_stream
 
-cdef int issue(const Call* call, int size, int rank) noexcept nogil
-cdef size_t block_bytes(const Call* call) noexcept nogil
+    ctypedef struct DataCalls:
+        int (*group_start)() noexcept nogil
+        int (*group_end)() noexcept nogil
+
+    const char* bind_data_calls(
+        DataCalls* calls, void* (*find)(void*, const char*) noexcept nogil, void* library,
+        int version,
+    )
+    int issue_call(const DataCalls* calls, const Call* call, int size, int rank)
+    size_t block_bytes(const Call* call)

@@ -11,3 +11,5 @@ class Operation(enum.IntEnum):
     SCATTER = 7
     SEND = 8
     RECV = 9
+    SEND_RECV = 10
+    BARRIER = 11

@@ -9,6 +9,7 @@ from ._devices import make_current
 from ._errors import ClosedError, Error, NcclError, warn
 from ._group import refuse_inside_group
 from ._handle import Handle
+from ._native import unbind_communicator
 from ._nccl import IN_PROGRESS
 from ._waiting import Deadline, Timeout, run_on_helper, start_thread
 
@@ -48,6 +49,7 @@ def close(handle: Handle, timeout: Timeout) -> None:
 
     def destroy(abandoned: threading.Event) -> None:
         try:
+            unbind_communicator(handle.pointer)
             make_current(handle.device)
             _nccl.limit_host_waits(handle.pointer, 0)
             _nccl.check(_nccl.finalize(handle.pointer), "close")
@@ -90,6 +92,7 @@ def abort(handle: Handle) -> None:
 
     def free(_abandoned: object = None) -> None:
         try:
+            unbind_communicator(handle.pointer)
             make_current(handle.device)
         finally:  # a broken CUDA context is a common reason to abort
             result = _nccl.abort(handle.pointer)

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from ._call cimport RECV, SEND, block_bytes, issue
+from ._call cimport RECV, SEND, block_bytes, issue_call
 from ._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
 
 import os
@@ -138,7 +138,7 @@ cdef int queue(list entries, Entry entry, str caller) except -1:
     cdef int size = entry.handle.size, rank = entry.handle.rank, result
     entries.append(entry)
     with nogil:
-        result = issue(&entry.call, size, rank)
+        result = issue_call(&nccl.calls, &entry.call, size, rank)
     return entry.handle.check_result(result, caller) if result != SUCCESS else 0
 
 
@@ -154,7 +154,7 @@ cdef int end_outermost(OpenGroup ending) except -1:
     cdef Entry entry
     cdef int result
     with nogil:
-        result = nccl.group_end()
+        result = nccl.calls.group_end()
     try:
         ending.finish(result)
     except BaseException as error:
@@ -188,7 +188,7 @@ cdef class group:
         cdef OpenGroup current = current_group()
         if current is None:
             current = OpenGroup()
-            check(nccl.group_start(), "group")
+            check(nccl.calls.group_start(), "group")
             per_thread.group = current
             open_groups += 1
         current.depth += 1

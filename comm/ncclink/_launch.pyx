@@ -1,6 +1,6 @@
 """The one way into NCCL for calls that move data."""
 
-from ._call cimport ALL_REDUCE, BROADCAST, RECV, REDUCE, REDUCE_SCATTER, SEND, Operation, issue
+from ._call cimport ALL_REDUCE, BROADCAST, RECV, REDUCE, REDUCE_SCATTER, SEND, Operation, issue_call
 from ._cuda cimport PER_THREAD_STREAM
 from ._group cimport OpenGroup, current_group, open_groups
 from ._nccl cimport AVG, E4M3, E5M2, SUCCESS, SUM, UINT8, nccl
@@ -34,7 +34,7 @@ cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except
         if group is not None:
             return group.add(handle, caller, call, x, out, hold)
         with nogil:
-            result = issue(call, size, rank)
+            result = issue_call(&nccl.calls, call, size, rank)
         if result != SUCCESS:
             handle.check_result(result, caller)
         if handle.nonblocking:

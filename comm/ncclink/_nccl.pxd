@@ -1,3 +1,5 @@
+from ._call cimport DataCalls
+
 cpdef enum:
     SUCCESS = 0
     IN_PROGRESS = 7
@@ -12,10 +14,6 @@ cdef enum:
 cdef struct UniqueId:
     char data[128]
 
-ctypedef int (*Plain)(void*, void*, size_t, int, void*, void*) noexcept nogil
-# Takes a reduction or a root after the type.
-ctypedef int (*WithInt)(void*, void*, size_t, int, int, void*, void*) noexcept nogil
-ctypedef int (*Transfer)(void*, size_t, int, int, void*, void*) noexcept nogil
 ctypedef int (*Query)(void*, int*) noexcept nogil
 ctypedef int (*Ending)(void*) noexcept nogil
 
@@ -29,15 +27,7 @@ cdef struct Nccl:
     int (*split)(void*, int, int, void**, void*) noexcept nogil
     Ending finalize, destroy, abort
     Query get_async_error, count, user_rank, device
-    int (*group_start)() noexcept nogil
-    int (*group_end)() noexcept nogil
-    WithInt all_reduce, broadcast, reduce_scatter
-    int (*reduce)(void*, void*, size_t, int, int, int, void*, void*) noexcept nogil
-    Plain all_gather
-    Transfer send, recv
-    # NULL before 2.28.3.
-    Plain all_to_all
-    WithInt gather, scatter
+    DataCalls calls
     # NULL except in the host library.
     void (*set_timeout)(void*, double) noexcept nogil
     void (*cancel)(void*) noexcept nogil

@@ -8,6 +8,8 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from libc.string cimport memcpy
 from posix.dlfcn cimport dlsym
 
+from ._call cimport bind_data_calls
+
 import os
 import threading
 
@@ -59,12 +61,13 @@ cdef class _Binder:
     cdef str path
 
     cdef int bind(self, void* slot, const char* name) except -1:
-        if not self.bind_if_present(slot, name):
-            raise LibraryError(
-                f"{self.path} is not a usable NCCL: it lacks {name.decode()}; set "
-                "NCCLINK_LIBRARY to the path of a libnccl.so.2, or to 'host'"
-            )
-        return 0
+        return 0 if self.bind_if_present(slot, name) else self.refuse(name)
+
+    cdef int refuse(self, const char* name) except -1:
+        raise LibraryError(
+            f"{self.path} is not a usable NCCL: it lacks {name.decode()}; set NCCLINK_LIBRARY to "
+            "the path of a libnccl.so.2, or to 'host'"
+        )
 
     cdef bint bind_if_present(self, void* slot, const char* name) noexcept:
         cdef void* function = dlsym(self.library, name)
@@ -109,21 +112,9 @@ cdef int load() except -1:
     binder.bind(&table.count, b"ncclCommCount")
     binder.bind(&table.user_rank, b"ncclCommUserRank")
     binder.bind(&table.device, b"ncclCommCuDevice")
-    binder.bind(&table.group_start, b"ncclGroupStart")
-    binder.bind(&table.group_end, b"ncclGroupEnd")
-    binder.bind(&table.all_reduce, b"ncclAllReduce")
-    binder.bind(&table.broadcast, b"ncclBroadcast")
-    binder.bind(&table.reduce_scatter, b"ncclReduceScatter")
-    binder.bind(&table.reduce, b"ncclReduce")
-    binder.bind(&table.all_gather, b"ncclAllGather")
-    binder.bind(&table.send, b"ncclSend")
-    binder.bind(&table.recv, b"ncclRecv")
-    table.all_to_all = NULL
-    table.gather = table.scatter = NULL
-    if table.version >= 22803:
-        binder.bind_if_present(&table.all_to_all, b"ncclAlltoAll")
-        binder.bind_if_present(&table.gather, b"ncclGather")
-        binder.bind_if_present(&table.scatter, b"ncclScatter")
+    cdef const char* missing = bind_data_calls(&table.calls, dlsym, binder.library, table.version)
+    if missing != NULL:
+        binder.refuse(missing)
     binder.bind_if_present(&table.set_timeout, b"ncclinkHostSetTimeout")
     binder.bind_if_present(&table.cancel, b"ncclinkHostCancel")
     table.is_host = binder.bind_if_present(&set_interrupt_check, b"ncclinkHostSetInterruptCheck")
@@ -238,7 +229,7 @@ def abort(size_t comm):
 def close_stray_group():
     """A failed init or destroy can leave NCCL's own group open, and then an abort only queues."""
     with nogil:
-        nccl.group_end()
+        nccl.calls.group_end()
 
 
 def limit_host_waits(size_t comm, double seconds):

@@ -1,0 +1,49 @@
+/* What ncclink's Python side needs from the operator library. It is not public. */
+#pragma once
+
+#include "call.h"
+
+enum { FAILURE_BYTES = 1024 };
+
+typedef enum { NO_FAILURE, BAD_VALUE, UNKNOWN_NAME, RUN_FAILED, TORCH_FAILED } FailureKind;
+
+/* A thread's latest failure. */
+typedef struct {
+    FailureKind kind;
+    char text[FAILURE_BYTES];
+} Failure;
+
+typedef struct Member Member;
+typedef struct OpaqueTensor *Tensor;
+
+/* A call on its way to a group. The tensors own its buffers, and may be NULL. */
+typedef struct {
+    Call call;
+    const char *caller;
+    Tensor send, recv;
+} Request;
+
+/* This rank's view of a group. */
+struct Member {
+    int size, rank;
+    int device;     /* -1 if the group decides by itself */
+    int takes_host; /* whether it takes host memory */
+    void *comm;     /* NULL if it has no ncclComm_t */
+    size_t key;     /* tells `run` which group this is */
+    /* Returns 0, or -1 with the thread's failure set. */
+    int (*run)(const Member *member, Request *request);
+};
+
+typedef struct {
+    int (*register_ops)(void);
+    int (*bind_comm)(const char *name, void *comm, void *nccl);
+    void (*unbind_comm)(void *comm);
+    Failure *(*failure)(void);
+    int (*bind)(const char *name, const Member *member);
+    void (*unbind)(const char *name, size_t key);
+    int (*find)(const char *name, Member *member);
+    /* The `run` of a torch process group. */
+    int (*run_on_process_group)(const Member *member, Request *request);
+    Tensor (*retain)(Tensor tensor);
+    void (*release)(Tensor tensor);
+} Bridge;

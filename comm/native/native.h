@@ -1,0 +1,112 @@
+/* What the files of the operator library share. Functions that return an int give 0, or -1 with
+ * the thread's failure set. */
+#pragma once
+
+#define _GNU_SOURCE
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "bridge.h"
+#include "nccl_abi.h"
+
+#define LENGTH(array) (sizeof(array) / sizeof *(array))
+#define TRY(result) \
+    do { \
+        if (result) return -1; \
+    } while (0)
+
+/* ---- failure.c ---- */
+
+Failure *thread_failure(void);
+__attribute__((format(printf, 2, 3))) int fail(FailureKind kind, const char *format, ...);
+
+/* ---- torch.c: torch's stable C interface ---- */
+
+typedef uint64_t Value; /* an argument or a result on the dispatcher's stack */
+typedef void Kernel(Value *stack, uint64_t arguments, uint64_t results);
+#define TORCH_2_11 (2ull << 56 | 11ull << 48)
+
+typedef enum { OPAQUE, NUMBER, COMPLEX, BOOLEAN } Family;
+typedef struct {
+    const char *name;
+    Family family;
+    int nccl_type;
+} DType;
+
+typedef struct {
+    int32_t cpu, cuda, uint8;
+    int (*open_definitions)(const char *, const char *, uint32_t, void **);
+    int (*open_kernels)(const char *, const char *, const char *, uint32_t, void **);
+    int (*define)(void *, const char *);
+    int (*implement)(void *, const char *, Kernel *, uint64_t);
+    int (*dispatch)(const char *, const char *, Value *, uint64_t);
+    void (*check)(bool, const char *, const char *, uint32_t, const char *);
+    int (*new_string)(const char *, size_t, void **);
+    int (*string_text)(void *, const char **);
+    int (*delete_string)(void *);
+    int (*new_handle)(Tensor, Tensor *);
+    int (*delete_tensor)(Tensor);
+    int (*dimensions)(Tensor, int64_t *), (*elements)(Tensor, int64_t *);
+    int (*storage_bytes)(Tensor, int64_t *);
+    int (*sizes)(Tensor, int64_t **);
+    int (*dtype)(Tensor, int32_t *), (*device_type)(Tensor, int32_t *);
+    int (*device_index)(Tensor, int32_t *);
+    int (*is_contiguous)(Tensor, bool *);
+    int (*data)(Tensor, char **);
+    size_t (*element_bytes)(int32_t);
+    int (*empty)(int64_t, const int64_t *, const int64_t *, int32_t, int32_t, int32_t, Tensor *);
+    int (*view)(Tensor, int64_t, const int64_t *, const int64_t *, int64_t, Tensor *);
+    int (*copy)(Tensor, Tensor, int32_t);
+    int (*zero)(Tensor);
+    const char *(*last_exception)(void); /* NULL before 2.13 */
+    /* NULL in a build without CUDA. */
+    int (*current_stream)(int32_t, size_t *);
+    int (*synchronize_stream)(size_t, int32_t);
+    int (*enter_device)(int32_t, void **), (*leave_device)(void *);
+} Torch;
+
+extern Torch torch;
+
+int find_torch(void);
+void find_torch_cuda(void);
+int torch_failed(const char *caller, const char *action);
+const DType *describe_dtype(int32_t code);
+Tensor retain_tensor(Tensor tensor);
+void release_tensor(Tensor tensor);
+
+/* ---- names.c ---- */
+
+int bind_name(const char *name, const Member *member);
+void unbind_name(const char *name, size_t key);
+void unbind_names_of(void *comm);
+int find_name(const char *name, Member *member); /* sets no failure */
+
+/* ---- direct.c and process_group.c: two ways to run a request ---- */
+
+int bind_comm(const char *name, void *comm, void *nccl);
+void unbind_comm(void *comm);
+int run_on_process_group(const Member *member, Request *request);
+
+/* ---- rules.c, execute.c and schemas.c: the operators ---- */
+
+enum { MOST_DIMENSIONS = 64 };
+
+typedef struct {
+    int32_t dtype, device_type, device_index;
+    int64_t dimensions, *sizes;
+} Layout;
+
+/* An operator's arguments. Those that it lacks are 0. */
+typedef struct {
+    Operation operation;
+    const char *caller, *group, *reduction;
+    Tensor x;
+    Layout layout; /* of x */
+    int64_t size, root, source, dim;
+} Arguments;
+
+int check_arguments(Arguments *arguments, Member *member, Call *call);
+bool reads_input(const Arguments *arguments, int rank);
+int allocate(const char *caller, const Layout *layout, Tensor *tensor);
+int execute(Arguments *arguments, Tensor *result);
+int register_operators(void);

@@ -1,0 +1,131 @@
+/* Finds torch's stable C interface at run time, so that the build needs no torch and one binary
+ * serves every version. */
+#include "native.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+Torch torch;
+
+typedef struct { void *slot; const char *name; } Symbol;
+
+static const Symbol required[] = {
+    {&torch.open_definitions, "aoti_torch_library_init_fragment"},
+    {&torch.open_kernels, "aoti_torch_library_init_impl"},
+    {&torch.define, "aoti_torch_library_def"},
+    {&torch.implement, "torch_library_impl"},
+    {&torch.dispatch, "torch_call_dispatcher"},
+    {&torch.check, "aoti_torch_check"},
+    {&torch.new_string, "torch_new_string_handle"},
+    {&torch.string_text, "torch_string_c_str"},
+    {&torch.delete_string, "torch_delete_string"},
+    {&torch.new_handle, "aoti_torch_new_tensor_handle"},
+    {&torch.delete_tensor, "aoti_torch_delete_tensor_object"},
+    {&torch.dimensions, "aoti_torch_get_dim"},
+    {&torch.elements, "aoti_torch_get_numel"},
+    {&torch.storage_bytes, "aoti_torch_get_storage_size"},
+    {&torch.sizes, "aoti_torch_get_sizes"},
+    {&torch.dtype, "aoti_torch_get_dtype"},
+    {&torch.device_type, "aoti_torch_get_device_type"},
+    {&torch.device_index, "aoti_torch_get_device_index"},
+    {&torch.is_contiguous, "aoti_torch_is_contiguous"},
+    {&torch.data, "torch_get_const_data_ptr"},
+    {&torch.element_bytes, "aoti_torch_dtype_element_size"},
+    {&torch.empty, "aoti_torch_empty_strided"},
+    {&torch.view, "aoti_torch__reinterpret_tensor"},
+    {&torch.copy, "aoti_torch_copy_"},
+    {&torch.zero, "aoti_torch_zero_"},
+};
+
+static const Symbol in_cuda_builds[] = {
+    {&torch.current_stream, "aoti_torch_get_current_cuda_stream"},
+    {&torch.synchronize_stream, "torch_cuda_stream_synchronize"},
+    {&torch.enter_device, "aoti_torch_create_cuda_guard"},
+    {&torch.leave_device, "aoti_torch_delete_cuda_guard"},
+};
+
+static const DType known_dtypes[] = {
+    {"int8", NUMBER, ncclInt8},          {"uint8", NUMBER, ncclUint8},
+    {"int32", NUMBER, ncclInt32},        {"uint32", NUMBER, ncclUint32},
+    {"int64", NUMBER, ncclInt64},        {"uint64", NUMBER, ncclUint64},
+    {"float16", NUMBER, ncclFloat16},    {"bfloat16", NUMBER, ncclBfloat16},
+    {"float32", NUMBER, ncclFloat32},    {"float64", NUMBER, ncclFloat64},
+    {"complex32", COMPLEX, ncclFloat16}, {"complex64", COMPLEX, ncclFloat32},
+    {"complex128", COMPLEX, ncclFloat64}, {"bool", BOOLEAN, ncclUint8},
+    {"float8_e4m3fn", NUMBER, ncclFloat8e4m3}, {"float8_e5m2", NUMBER, ncclFloat8e5m2},
+    {"int16", OPAQUE, ncclUint8},        {"uint16", OPAQUE, ncclUint8},
+    {"float8_e4m3fnuz", OPAQUE, ncclUint8}, {"float8_e5m2fnuz", OPAQUE, ncclUint8},
+};
+static const DType other_dtype = {"unknown to NCCL", OPAQUE, ncclUint8};
+static const DType *dtypes_by_code[128];
+
+/* Python loads torch privately, and a program may have linked it statically. */
+static void *find(const char *file, const char *name) {
+    void *library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD);
+    return dlsym(library ? library : RTLD_DEFAULT, name);
+}
+
+static const char *bind_symbols(const char *file, const Symbol *symbols, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        void *function = find(file, symbols[i].name);
+        if (!function) return symbols[i].name;
+        memcpy(symbols[i].slot, &function, sizeof function);
+    }
+    return NULL;
+}
+
+static int32_t constant(const char *kind, const char *name) {
+    char symbol[64];
+    snprintf(symbol, sizeof symbol, "aoti_torch_%s_%s", kind, name);
+    int32_t (*function)(void) = find("libtorch_cpu.so", symbol);
+    return function ? function() : -1;
+}
+
+int find_torch(void) {
+    const char *missing = bind_symbols("libtorch_cpu.so", required, LENGTH(required));
+    if (missing)
+        return fail(TORCH_FAILED, "ncclink's operators need libtorch 2.11 or newer in the process, "
+                                  "and found no %s; load torch first", missing);
+    torch.last_exception = find("libtorch_cpu.so", "torch_exception_get_what_without_backtrace");
+    torch.cpu = constant("device_type", "cpu");
+    torch.cuda = constant("device_type", "cuda");
+    torch.uint8 = constant("dtype", "uint8");
+    for (size_t i = 0; i < LENGTH(known_dtypes); i++) {
+        uint32_t code = constant("dtype", known_dtypes[i].name);
+        if (code < LENGTH(dtypes_by_code)) dtypes_by_code[code] = &known_dtypes[i];
+    }
+    return 0;
+}
+
+static void bind_cuda(void) {
+    if (bind_symbols("libtorch_cuda.so", in_cuda_builds, LENGTH(in_cuda_builds)))
+        torch.current_stream = NULL;
+}
+
+/* Put off until a CUDA call comes, since a program may load that half of torch late. */
+void find_torch_cuda(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, bind_cuda);
+}
+
+int torch_failed(const char *caller, const char *action) {
+    const char *reason = torch.last_exception ? torch.last_exception() : "it has logged why";
+    return fail(TORCH_FAILED, "%s: torch could not %s: %s", caller, action, reason);
+}
+
+const DType *describe_dtype(int32_t code) {
+    const DType *found = (uint32_t)code < LENGTH(dtypes_by_code) ? dtypes_by_code[code] : NULL;
+    return found ? found : &other_dtype;
+}
+
+Tensor retain_tensor(Tensor tensor) {
+    Tensor copy = NULL;
+    if (tensor) torch.new_handle(tensor, &copy);
+    return copy;
+}
+
+void release_tensor(Tensor tensor) {
+    if (tensor) torch.delete_tensor(tensor);
+}

@@ -1,0 +1,1 @@
+"""The folder of the operator library, built from `comm/native`."""

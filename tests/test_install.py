@@ -75,6 +75,9 @@ def test_the_installed_package_runs_the_demo(form, repository, environment, tmp_
     run(*pip, "install", "--no-compile", f"ncclink[cu12] @ {source}", cwd=tmp_path)
     installed = run(*pip, "freeze", cwd=tmp_path)
     assert "torch" not in installed and "nvidia-nccl" not in installed
+    folders = "import ncclink; print(ncclink.get_include(), ncclink.get_library_dir(), sep='\\n')"
+    include, lib = run(environment / "bin/python", "-c", folders, cwd=tmp_path).splitlines()
+    assert "ncclink_ops.h" in os.listdir(include) and "libncclink_ops.so" in os.listdir(lib)
     assert run(environment / "bin/ncclink", "demo", cwd=tmp_path).endswith(
         "All results are correct.\n"
     )

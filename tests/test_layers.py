@@ -10,7 +10,7 @@ import ncclink
 
 PACKAGE = Path(__file__).parents[1] / "comm" / "ncclink"
 ADAPTERS = {"cupy": {"cupy", "cupyx"}, "torch": {"torch"}, "nccl4py": {"nccl"}, "_numpy": {"numpy"}}
-FEATURES = {"_borrow", "_init", "_tcp", "testing", "_ranks", "_rank_main", "__init__"}
+FEATURES = {"_borrow", "_init", "_tcp", "testing", "_ranks", "_rank_main", "__init__", "ops"}
 COMMAND_LINE = {"_cli", "_demo", "__main__"}
 CYTHON = {"cython", "cpython", "libc", "posix"}
 SOURCES = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyx", ".pxd"))
@@ -44,7 +44,11 @@ def imports(path):
 def test_a_module_imports_only_what_its_layer_may(path):
     unit, (outside, ours) = unit_of(path), imports(path)
     if unit in FEATURES:
-        assert outside <= {"cloudpickle", "ncclink"} and ours <= CORE | FEATURES | set(ADAPTERS)
+        assert outside <= {
+            "cloudpickle",
+            "ncclink",
+            *(["torch"] if unit == "ops" else []),
+        } and ours <= CORE | FEATURES | set(ADAPTERS)
     else:
         assert outside <= ADAPTERS.get(unit, {"cuda"}) and ours <= CORE
 
@@ -55,5 +59,5 @@ def test_the_scan_sees_imports():
 
 
 def test_the_public_surface_is_what_all_lists():
-    submodules = {"cupy", "nccl4py", "testing", "torch"}
+    submodules = {"cupy", "nccl4py", "ops", "testing", "torch"}
     assert {name for name in vars(ncclink) if name[0] != "_"} - submodules == set(ncclink.__all__)

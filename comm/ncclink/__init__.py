@@ -10,6 +10,7 @@ from ._errors import ClosedError, Error, LibraryError, NcclError, UnsupportedErr
 from ._group import group
 from ._init import init
 from ._library import library_info, unique_id
+from ._paths import get_include, get_library_dir
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "NcclError",
     "UnsupportedError",
     "borrow",
+    "get_include",
+    "get_library_dir",
     "group",
     "init",
     "library_info",
@@ -29,6 +32,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("cupy", "nccl4py", "testing", "torch"):
+    if name in ("cupy", "nccl4py", "ops", "testing", "torch"):
         return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

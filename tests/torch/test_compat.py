@@ -13,8 +13,11 @@ PRIVATE_NAME = re.compile(r"(?<!self)(?<![ .(])\.(_[a-zA-Z]\w*)")
 
 
 def test_private_parts_of_torch_are_used_in_compat_alone():
-    sources = {path.name: path.read_text() for path in (PACKAGE / "torch").glob("*.py")}
-    assert {"_comm_ptr", "_get_backend"} <= set(PRIVATE_NAME.findall(sources.pop("_compat.py")))
+    paths = [path for folder in ("torch", "ops") for path in (PACKAGE / folder).glob("*.py")]
+    sources = {str(path.relative_to(PACKAGE)): path.read_text() for path in paths}
+    assert {"_comm_ptr", "_get_backend"} <= set(
+        PRIVATE_NAME.findall(sources.pop("torch/_compat.py"))
+    )
     assert {name: PRIVATE_NAME.findall(text) for name, text in sources.items()} == {
         name: [] for name in sources
     }

@@ -7,14 +7,19 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch._subclasses.functional_tensor as _functional
+import torch.autograd.forward_ad as _forward_ad
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensor as _FakeTensor
+from torch.utils.checkpoint import CheckpointPolicy
 
 from .._errors import LibraryError, UnsupportedError
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _NEARBY_FRAMES = 6
 
 # ---- Tensors and configs ----
@@ -293,3 +298,199 @@ class PythonGroup(getattr(dist, "ProcessGroup", object)):  # type: ignore[misc]
 
     def _reduce_scatter_base(self, *arguments: Any) -> Any:
         return self.reduce_scatter_single(*arguments)
+
+
+# ---- Calls on any group ----
+
+
+def real_group(group: Any) -> Any:
+    """Tracing can wrap a process group in a `FakeScriptObject`."""
+    wrapper = torch._library.fake_class_registry.FakeScriptObject
+    return group.real_obj if isinstance(group, wrapper) else group
+
+
+def all_gather_flat(group: Any, output: torch.Tensor, x: torch.Tensor) -> Any:
+    return (getattr(group, "all_gather_single", None) or group._allgather_base)(output, x)
+
+
+def reduce_scatter_flat(group: Any, output: torch.Tensor, x: torch.Tensor, options: Any) -> Any:
+    method = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
+    return method(output, x, options)
+
+
+def backend_name(group: Any, device: torch.device) -> str:
+    """Raises RuntimeError if the group cannot use this device."""
+    if isinstance(group, PythonGroup):
+        return str(group.name())
+    return str(group._get_backend(device).name())
+
+
+def start_together(group: Any, device: torch.device, calls: Sequence[Callable[[], Any]]) -> Any:
+    """Returns the works to wait for. On NCCL, transfers made one by one would wait in turn."""
+    if not group._get_backend(device).supports_coalescing:
+        return [call() for call in calls]
+    group._start_coalescing(device)
+    try:
+        for call in calls:
+            call()
+    finally:
+        work = group._end_coalescing(device)
+    return [work]
+
+
+# ---- The dispatcher and the compiler ----
+
+check_value: Callable[[Any, Callable[[], str]], None] = torch._check_value
+_BelowAutograd = _C._AutoDispatchBelowAutograd
+_is_inside_transform = _C._are_functorch_transforms_active
+
+
+def call_operator(op: Any, arguments: Sequence[Any]) -> torch.Tensor:
+    """`op(*arguments)`, where only the first can be a tensor.
+
+    With no gradient to record it skips the autograd kernel, which is Python and triples the cost.
+    """
+    x = arguments[0]
+    run: Callable[..., torch.Tensor] = op._op
+    if (
+        type(x) is not torch.Tensor
+        or (x.requires_grad and torch.is_grad_enabled())
+        or _forward_ad._current_level >= 0
+        or _is_inside_transform()
+    ):
+        return run(*arguments)
+    with _BelowAutograd():
+        return run(*arguments)
+
+
+def has_forward_gradient(values: Sequence[object]) -> bool:
+    return _forward_ad._current_level >= 0 and any(
+        isinstance(x, torch.Tensor) and _forward_ad.unpack_dual(x).tangent is not None
+        for x in values
+    )
+
+
+def boxed_type(obj: object) -> str | None:
+    """The class of what torch's `.boxed()` returned."""
+    return obj._type().name() if isinstance(obj, torch.ScriptObject) else None  # type: ignore[attr-defined]
+
+
+def example_size(length: Any) -> Any:
+    """The value that a symbolic size has in the example input, where there is one."""
+    return length if isinstance(length, int) or length.node.hint is None else length.node.hint
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its slow import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def hide_from_dynamo(function: _Function) -> _Function:
+    """For a kernel: Dynamo would otherwise compile it when uncompiled code calls its op."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def autograd_kernel(op: Any, backward: Any, setup_context: Any) -> Callable[..., Any]:
+    """What `torch.library.register_autograd` would register. It takes the key set first."""
+    autograd = torch._library.autograd
+    return autograd.make_autograd_impl(op, autograd.Info(backward, setup_context))
+
+
+def kernel_below_backend_select(op: Any) -> Callable[..., Any]:
+    below = _C._dispatch_keyset_full_after(_C.DispatchKey.BackendSelect)
+    return lambda keys, *arguments: op.redispatch(keys & below, *arguments)
+
+
+def mark_as_communicating(op: Any) -> None:
+    """No pass may then drop the op, run it on constants while tracing, or capture it in a graph.
+
+    torch spares only random ops from running on constants. Its C interface has no tags before 2.12.
+    """
+    torch.fx.node.has_side_effect(op)
+    tags = [torch.Tag.nondeterministic_seeded, torch.Tag.cudagraph_unsafe]
+    op._tags = list({*op.tags, *tags, torch.Tag.pt2_compliant_tag})
+    op._ncclink_communicates = True
+
+
+def is_communicating(op: object) -> bool:
+    return getattr(op, "_ncclink_communicates", False)
+
+
+def on_functionalization(op: Any, rule: Callable[..., Any], library: Any) -> None:
+    """Calls `rule(proceed, args, kwargs)` when a graph is traced for a compiler.
+
+    `proceed(op, *args, **kwargs)` traces an op in the ordinary way.
+    """
+
+    def dispatch(mode: Any, _op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if not set(types) <= {torch.Tensor, _functional.FunctionalTensor, _FakeTensor}:
+            return NotImplemented  # a tensor subclass goes first
+
+        def proceed(target: Any, *arguments: Any, **keywords: Any) -> Any:
+            return mode.__torch_dispatch__(target, types, arguments, keywords)
+
+        return rule(proceed, args, kwargs)
+
+    torch.library.register_torch_dispatch(
+        op, _functional.FunctionalTensorMode, dispatch, lib=library
+    )
+
+
+def current_tracer() -> Any:
+    """What is recording the graph, or None. It lives as long as one trace."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    return None if mode is None else mode.tracer
+
+
+def is_tracing_subgraph() -> bool:
+    """True inside `torch.cond`, a loop or a nested compile region."""
+    trace = sys.modules["torch.fx.experimental.proxy_tensor"]._CURRENT_MAKE_FX_TRACER
+    return trace is not None and trace.is_hop_subgraph_tracer()
+
+
+class _AlwaysSaved(dict[str, Any]):
+    """A node's notes for the partitioner. torch overwrites them after the node is made."""
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, CheckpointPolicy.MUST_SAVE if key == "recompute" else value)
+
+
+class _Pinned(_AlwaysSaved):
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "partitioner_tag" and value in ("is_forward", "is_backward"):
+            value = value.replace("is_", "must_be_in_")
+            if sys.modules["torch._functorch.config"].activation_memory_budget == 0:
+                raise UnsupportedError(
+                    "activation_memory_budget=0 saves no result, so backward would communicate "
+                    "again; set a small budget instead, such as 0.001"
+                )
+        super().__setitem__(key, value)
+
+
+def pin_latest_call(tracer: Any, op: Any) -> None:
+    """Keeps the call of `op` just traced in its own half of a forward-and-backward graph.
+
+    The partitioner would copy a node with side effects into each half that has its arguments.
+    """
+
+    def pin(node: Any, notes: dict[str, Any]) -> None:
+        for key, value in [*node.meta.items(), ("recompute", None)]:
+            notes[key] = value
+        node.meta = notes
+
+    call = next(node for node in reversed(tracer.graph.nodes) if node.target is op)
+    pin(call, _Pinned())
+    parts = list(call.users)
+    while parts:
+        pin(part := parts.pop(), _AlwaysSaved())
+        parts += part.users

@@ -1,0 +1,44 @@
+"""Collectives as torch operators: they have gradients, and compile, export and checkpoint."""
+
+from ..torch import _compat  # noqa: F401  (says what to install if torch is missing)
+from ._boxing import box, unbox
+from ._checkpoint import checkpoint_context
+from ._collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    barrier,
+    broadcast,
+    gather,
+    recv,
+    reduce,
+    reduce_scatter,
+    scatter,
+    send,
+    sendrecv,
+)
+from ._custom import custom_op
+from ._names import register
+from ._registration import complete_operators as _complete_operators
+
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "box",
+    "broadcast",
+    "checkpoint_context",
+    "custom_op",
+    "gather",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "register",
+    "scatter",
+    "send",
+    "sendrecv",
+    "unbox",
+]
+
+_complete_operators()

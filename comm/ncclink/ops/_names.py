@@ -1,0 +1,206 @@
+"""The names of groups: the only form in which a group enters the dispatcher or a saved program."""
+
+import itertools
+import secrets
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
+
+from .. import _native
+from .._arguments import show
+from .._communicator import Communicator, open_handle
+from .._errors import ClosedError, Error
+from .._handle import Handle
+from ..torch import _compat
+
+Group = Communicator | dist.ProcessGroup | str
+_TORCH_NON_MEMBER = -100
+
+_lock = threading.RLock()  # a collection can call `forget` while it is held
+_keys = itertools.count()
+_by_id: dict[int, "Entry"] = {}
+_by_name: dict[str, "Entry"] = {}
+by_key: dict[int, "Entry"] = {}
+_compiled_names: set[str] = set()
+# Compiled code is guarded on this, so it is traced again when one of its names changes hands.
+_edition = "0"
+
+
+class Entry:
+    """One group that has a name. It holds the group weakly."""
+
+    def __init__(self, group: Communicator | dist.ProcessGroup) -> None:
+        self.key, self._id = next(_keys), id(group)
+        self._group: Callable[[], Any] = weakref.ref(group, lambda _: self.forget())
+        self.size, self.rank = (
+            (group.size, group.rank)
+            if isinstance(group, Communicator)
+            else (group.size(), group.rank())
+        )
+        self.names: list[str] = []
+        # Random, so that a saved program never meets another process's group under this name.
+        self.automatic_name = f"unnamed_{secrets.token_hex(6)}"
+        self.name_and_size = self.automatic_name, self.size
+
+    def open(self, caller: str) -> Any:
+        group = self._group()
+        if group is None:
+            raise ClosedError(f"{caller}: the group no longer exists; keep a reference to it")
+        _require_open(caller, group)
+        return group
+
+    def _open_handle(self, caller: str) -> Handle:
+        return open_handle(self._group() or self.open(caller), caller)
+
+    def bind(self, name: str) -> None:
+        group = self.open("register")
+        if isinstance(group, Communicator):
+            handle = open_handle(group, "register")
+            _native.bind_communicator(name, self.key, handle, self._open_handle)
+        else:
+            _native.bind_process_group(name, self.key, self.size, self.rank)
+        if name not in self.names:
+            self.names.append(name)
+        _by_name[name] = _by_id[self._id] = by_key[self.key] = self
+
+    def forget(self) -> None:
+        with _lock:
+            if by_key.pop(self.key, None) is not None:
+                _native.unbind(self.key, self.names)
+                del _by_id[self._id]
+                for name in self.names:
+                    del _by_name[name]
+                    if name == self.automatic_name or name == self.compiled_name:
+                        _compiled_names.discard(name)
+                self._group = lambda: None  # ends the cycle through the callback
+
+    @property
+    def compiled_name(self) -> str:
+        """The same in every run of a program, so that torch.compile's caches keep working."""
+        return f"compiled_{self.key}"
+
+
+def _require_open(caller: str, group: Communicator | dist.ProcessGroup) -> None:
+    if isinstance(group, Communicator):
+        open_handle(group, caller)
+    elif _compat.was_destroyed(group):
+        raise ClosedError(f"{caller}: this process group was destroyed")
+
+
+def _entry_of(caller: str, group: object) -> Entry:
+    """Names the group if it has no name yet."""
+    group = _compat.real_group(group)
+    if type(group) is int and group == _TORCH_NON_MEMBER:
+        raise ValueError(
+            f"{caller}: this rank is not a member of the group; call it on members only"
+        )
+    if not isinstance(group, Communicator | dist.ProcessGroup):
+        raise TypeError(
+            f"{caller}: group must be a Communicator, a ProcessGroup or a registered name, not "
+            f"{show(group)}; torch's default group is torch.distributed.group.WORLD, and a mesh's "
+            "is mesh.get_group(dim)"
+        )
+    _require_open(caller, group)
+    with _lock:
+        entry = _by_id.get(id(group))
+        if entry is None:
+            entry = Entry(group)
+            entry.bind(entry.automatic_name)
+        return entry
+
+
+def register(group: Communicator | dist.ProcessGroup, name: str) -> str:
+    """Gives `group` the name that traced and saved programs use for it, and returns that."""
+    global _edition
+    if not isinstance(name, str):
+        raise TypeError(f"register: name must be a str, not {show(name)}")
+    if not name or not name.isprintable():
+        raise ValueError(f"register: name={name!r} must be printable, and not empty")
+    if isinstance(group, str):
+        raise TypeError("register: pass the group first, and then its name")
+    with _lock:
+        entry, holder = _entry_of("register", group), _by_name.get(name)
+        if holder is not None and holder is not entry and _has_ended(holder):
+            holder.forget()
+        entry.bind(name)
+        entry.name_and_size = name, entry.size
+        if holder is not entry and name in _compiled_names:
+            _edition = secrets.token_hex(6)
+    return name
+
+
+def _has_ended(entry: Entry) -> bool:
+    try:
+        entry.open("register")
+    except ClosedError:
+        return True
+    except Error:  # it failed, and still has to be aborted
+        return False
+    return False
+
+
+def find(caller: str, name: str) -> Any:
+    """The open group with this name."""
+    entry = _by_name.get(name)
+    if entry is None:
+        raise _unknown(caller, name)
+    return entry.open(caller)
+
+
+def _unknown(caller: str, name: str) -> Error:
+    return Error(
+        f"{caller}: no open group has the name '{name}'; give one that name with "
+        "ncclink.ops.register, or ncclinkOpsBind"
+    )
+
+
+def check_size(caller: str, name: str, size: int, actual: int) -> None:
+    if size != actual:
+        raise ValueError(
+            f"{caller}: the program was made for a group of {size} ranks, but '{name}' has "
+            f"{actual}; register a group of that size, or trace again"
+        )
+
+
+def explain_closed(caller: str, name: object) -> None:
+    """Raises if the name's group has closed. The kernels only know that the name is gone."""
+    if isinstance(name, str) and (entry := _by_name.get(name)) is not None and _has_ended(entry):
+        entry.open(caller)
+
+
+def look_up(caller: str, group: object) -> tuple[str, int]:
+    if not isinstance(group, str):
+        return _entry_of(caller, group).name_and_size
+    explain_closed(caller, group)
+    found = _native.find(group) if group.isprintable() else None
+    if found is None:
+        raise _unknown(caller, group)
+    return group, found[0]
+
+
+@_compat.constant_under_dynamo
+def _look_up_for_dynamo(caller: str, group: object) -> tuple[str, int, str]:
+    """Dynamo guards on the identity of this function's arguments. A plain look-up has no guard."""
+    name, size = look_up(caller, group)
+    with _lock:
+        entry = _by_name.get(name)
+        if entry is not None and name == entry.automatic_name and not torch.compiler.is_exporting():
+            entry.bind(name := entry.compiled_name)
+        _compiled_names.add(name)
+    return name, size, _edition
+
+
+def name_and_size(caller: str, group: object) -> tuple[str, int]:
+    """Outside Dynamo, a group seen before is not checked here: the kernel finds it closed."""
+    if is_dynamo_compiling():
+        name, size, edition = _look_up_for_dynamo(caller, group)
+        if edition != _edition:  # reading it installs the guard
+            raise Error(f"{caller}: a group was registered while this code was being compiled")
+        return name, size
+    entry = _by_id.get(id(group))
+    return look_up(caller, group) if entry is None else entry.name_and_size

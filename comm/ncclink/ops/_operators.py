@@ -1,0 +1,54 @@
+"""Loads the native operators, and calls them so that errors keep their Python types."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .. import _native
+from ..torch import _compat
+from . import _names, _rules
+
+NAMES = (
+    *("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all"),
+    *("gather", "scatter", "barrier", "send", "recv", "sendrecv"),
+)
+
+_native.register_operators()
+OPS = SimpleNamespace(**{name: getattr(torch.ops.ncclink, name).default for name in NAMES})
+
+
+def by_name(op: Any, values: Sequence[Any]) -> dict[str, Any]:
+    arguments = _compat.schema_of(op).arguments
+    return {argument.name: value for argument, value in zip(arguments, values, strict=True)}
+
+
+def raise_real_error(error: RuntimeError, op: Any, values: Sequence[Any]) -> NoReturn:
+    """torch lets a native kernel raise only a RuntimeError, with the real error's text."""
+    real = _native.take_failure(str(error))
+    caller = _compat.schema_of(op).name.removeprefix("ncclink::").removeprefix("_ordered_")
+    arguments = by_name(op, values)
+    try:
+        if real is None:  # the dispatcher refused the arguments, and says little about why
+            _rules.check(caller, arguments)
+        elif "no open group" in str(real):
+            _names.explain_closed(caller, arguments["group"])
+        elif "torch could not" in str(real) and "out of memory" in str(real):
+            real = torch.OutOfMemoryError(str(real))
+    except Exception as refusal:
+        raise refusal from None
+    if real is None:
+        raise error
+    raise real from real.__cause__
+
+
+def call(op: Callable[..., Tensor], *values: Any) -> Tensor:
+    if is_dynamo_compiling():
+        return op(*values)
+    try:
+        return _compat.call_operator(op, values)
+    except RuntimeError as error:
+        raise_real_error(error, op, values)

@@ -1,0 +1,128 @@
+"""Runs a native kernel's request on a torch process group, through the group's own methods."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _native
+from .._errors import ClosedError, UnsupportedError
+from ..torch import _compat
+from . import _names
+
+_c10d: Any = dist.distributed_c10d
+_REDUCTIONS = ("SUM", "PRODUCT", "MAX", "MIN", "AVG")  # in NCCL's order
+_GLOO_LACKS = (torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def define_operator(library: torch.library.Library) -> None:
+    """`native/process_group.c` calls it. The tensors are contiguous, and the arguments checked."""
+    library.define(
+        "_on_process_group(Tensor send, Tensor recv, int key, str caller, int op, int root, "
+        "int source) -> int"
+    )
+    library.impl("_on_process_group", _kernel, "CompositeExplicitAutograd")
+
+
+@_compat.hide_from_dynamo
+def _kernel(send: Tensor, recv: Tensor, key: int, caller: str, op: int, root: int, src: int) -> int:
+    try:
+        entry = _names.by_key.get(key)
+        if entry is None:
+            raise ClosedError(f"{caller}: the group is closed")
+        group = entry.open(caller)
+        if caller == "barrier":
+            dist.barrier(group)
+        elif caller in ("all_reduce", "reduce", "reduce_scatter"):
+            _reduce(caller, group, _numbers(send), _numbers(recv), _REDUCTIONS[op], root)
+        else:
+            _backend(caller, group, recv.device)
+            for work in _move(caller, group, _bytes(send), _bytes(recv), root, src):
+                work.wait()
+    except BaseException as error:
+        _native.fail_kernel(error)
+        return 1
+    return 0
+
+
+def _backend(caller: str, group: Any, device: torch.device) -> str:
+    try:
+        return _compat.backend_name(group, device)
+    except RuntimeError:
+        raise ValueError(
+            f"{caller}: the tensor is on {device}, for which this group "
+            f"({_compat.describe_backends(group)}) has no backend; move it"
+        ) from None
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.detach().as_strided([x.numel()], [1])
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return _flat(x).view(torch.uint8)
+
+
+def _numbers(x: Tensor) -> Tensor:
+    if x.is_complex():
+        return _flat(torch.view_as_real(_flat(x)))
+    return _bytes(x) if x.dtype == torch.bool else _flat(x)
+
+
+def _options(kind: Any, **fields: object) -> Any:
+    options = kind()
+    options.asyncOp = False  # NCCL then uses the current stream
+    for name, value in fields.items():
+        setattr(options, name, value)
+    return options
+
+
+def _reduce(caller: str, group: Any, send: Tensor, recv: Tensor, op: str, root: int) -> None:
+    is_gloo = _backend(caller, group, recv.device) == "gloo"
+    if is_gloo and recv.dtype in _GLOO_LACKS:
+        raise UnsupportedError(f"{caller}: gloo cannot reduce {recv.dtype}; convert x")
+    divides = is_gloo and op == "AVG"
+    reduction = getattr(dist.ReduceOp, "SUM" if divides else op)
+    if caller == "reduce_scatter":
+        options = _options(_c10d.ReduceScatterOptions, reduceOp=reduction)
+        work = _compat.reduce_scatter_flat(group, recv, send, options)
+    elif caller == "reduce":
+        options = _options(_c10d.ReduceOptions, reduceOp=reduction, rootRank=root)
+        work = group.reduce([recv.copy_(send)], options)
+    else:
+        options = _options(_c10d.AllreduceOptions, reduceOp=reduction)
+        work = group.allreduce([recv.copy_(send)], options)
+    if work is not None:
+        work.wait()
+    if divides:
+        recv.div_(group.size(), rounding_mode=None if recv.is_floating_point() else "trunc")
+
+
+def _move(caller: str, group: Any, send: Tensor, recv: Tensor, root: int, src: int) -> list[Any]:
+    """Returns the works to wait for."""
+    size, is_root = group.size(), group.rank() == root
+    if caller == "broadcast":
+        options = _options(_c10d.BroadcastOptions, rootRank=root)
+        work = group.broadcast([recv.copy_(send) if is_root else recv], options)
+    elif caller == "all_gather":
+        work = _compat.all_gather_flat(group, recv, send)
+    elif caller == "all_to_all":
+        work = group.alltoall_base(recv, send, [], [], _options(_c10d.AllToAllOptions))
+    elif caller == "gather":
+        parts = [list(recv.view(size, len(send)))] if is_root else []
+        work = group.gather(parts, [send], _options(_c10d.GatherOptions, rootRank=root))
+    elif caller == "scatter":
+        parts = [list(send.view(size, len(recv)))] if is_root else []
+        work = group.scatter([recv], parts, _options(_c10d.ScatterOptions, rootRank=root))
+    elif caller == "send":
+        work = group.send([send], root, 0)
+    elif caller == "recv":
+        work = group.recv([recv], root, 0)
+    elif is_root:  # a sendrecv to oneself, which gloo refuses
+        recv.copy_(send)
+        work = None
+    else:
+        both = (lambda: group.send([send], root, 0), lambda: group.recv([recv], src, 0))
+        return [each for each in _compat.start_together(group, recv.device, both) if each]
+    return [] if work is None else [work]

@@ -1,0 +1,63 @@
+"""Adds to the native operators what needs Python: fake kernels, gradients and order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._errors import UnsupportedError
+from ..torch import _compat
+from . import _gradients, _ordering, _process_groups, _rules
+from ._operators import NAMES, OPS, by_name, raise_real_error
+
+Function = Callable[..., Any]
+
+
+def _add_kernel(library: Any, op: Any, key: str, inner: Function) -> None:
+    @_compat.hide_from_dynamo
+    def kernel(keys: object, *values: Any) -> Any:
+        if _compat.has_forward_gradient(values):
+            raise UnsupportedError(f"{op}: forward-mode gradients are not supported; use backward")
+        try:
+            return inner(keys, *values)
+        except RuntimeError as error:
+            raise_real_error(error, op, values)
+
+    library.impl(op, kernel, key, with_keyset=True)
+
+
+def _add_autograd(library: Any, op: Any, backward: Function | None, setup: Function | None) -> None:
+    _add_kernel(library, op, "Autograd", _compat.autograd_kernel(op, backward, setup))
+
+
+def _complete(library: Any, name: str) -> None:
+    op, twin = getattr(OPS, name), getattr(torch.ops.ncclink, f"_ordered_{name}").default
+
+    def fake(*values: Any) -> Any:
+        return _rules.fake_result(name, by_name(op, values))
+
+    def fake_twin(_token: object, *values: Any) -> Any:
+        return _ordering.add_token(op, fake(*values))
+
+    torch.library.register_fake(op, fake, lib=library)
+    torch.library.register_fake(twin, fake_twin, lib=library)
+    _ordering.keep_order(op, twin, library)
+    if name == "barrier":
+        _add_autograd(library, twin, None, None)
+        # With no tensor it never reaches Autograd, where the others' errors get their types back.
+        _add_kernel(library, op, "BackendSelect", _compat.kernel_below_backend_select(op))
+    else:
+        gradient = _gradients.backward_of(name), _gradients.remember
+        _add_autograd(library, op, *gradient)
+        _add_autograd(library, twin, *_ordering.twin_gradient(op, *gradient))
+
+
+def complete_operators() -> None:
+    """Once in a process, even if this module is loaded again."""
+    if _compat.is_communicating(OPS.all_reduce):
+        return
+    # The library unregisters everything when it is collected, so the op keeps it.
+    library = OPS.all_reduce.ncclink_library = torch.library.Library("ncclink", "FRAGMENT")
+    _process_groups.define_operator(library)
+    for name in NAMES:
+        _complete(library, name)

@@ -3,9 +3,15 @@
 import argparse
 import sys
 
-from bench import calls, host, memory, peers
+from bench import calls, host, memory, ops, peers
 
-PARTS = {"calls": calls.rows, "peers": peers.rows, "host": host.rows, "memory": memory.rows}
+PARTS = {
+    "calls": calls.rows,
+    "peers": peers.rows,
+    "ops": ops.rows,
+    "host": host.rows,
+    "memory": memory.rows,
+}
 
 
 def main() -> int:

@@ -1,5 +1,7 @@
 """Growth in memory, descriptors and threads, on two ranks of the host library."""
 
+import itertools
+
 import ncclink
 from bench.report import Row
 from tests.support.usage import Usage, growth
@@ -9,6 +11,7 @@ ALLOWED_KIBIBYTES = 256  # the allocator's own noise
 
 def _measure(comm: ncclink.Communicator) -> dict[str, Usage]:
     import numpy
+    import torch
 
     small, large = numpy.zeros(1, "f"), numpy.ones(64 << 20, "f")
 
@@ -17,10 +20,18 @@ def _measure(comm: ncclink.Communicator) -> dict[str, Usage]:
         with ncclink.Communicator.create(comm.size, comm.rank, uid.tobytes()) as other:
             other.all_reduce(small)
 
+    def named_cycle() -> None:
+        with comm.split(0) as other:
+            ncclink.ops.register(other, next(names))
+            ncclink.ops.all_reduce(tensor, other)
+
+    tensor, names = torch.zeros(1), (f"group {number}" for number in itertools.count())
     messages = iter([large[: 1 << 20], large])
     return {
         "a million calls": growth(lambda: comm.all_reduce(small), 1_000_000, 1000),
         "a thousand create/close cycles": growth(cycle, 1000, 50),
+        "100,000 ops": growth(lambda: ncclink.ops.all_reduce(tensor, comm), 100_000, 1000),
+        "a thousand registered and closed groups": growth(named_cycle, 1000, 50),
         "a 256 MiB message after a 4 MiB one": growth(
             lambda: comm.all_reduce(next(messages)), 1, 1
         ),

@@ -6,7 +6,7 @@ from typing import Any
 
 import ncclink
 from bench.calls import run_on_null_nccl, time_statements
-from bench.report import Row, Samples, compare
+from bench.report import Row, Samples, cheaper_rows
 
 CALLS = 5_000
 STATEMENTS = {
@@ -66,11 +66,4 @@ def _measure(_on_gpu: bool) -> Samples:
 
 
 def rows() -> list[Row]:
-    samples, results = run_on_null_nccl(_measure), []
-    for work, ours, theirs, needed in COMPARISONS:
-        ratio, times = compare(samples, theirs, ours)
-        target = f">= {needed}" if needed else "none"
-        results.append(
-            Row(f"peer: {work}", f"{ratio:.1f} x cheaper ({times})", target, ratio >= needed)
-        )
-    return results
+    return cheaper_rows("peer", run_on_null_nccl(_measure), COMPARISONS)

@@ -1,7 +1,7 @@
 """Interleaved timing, and the rows that the benchmark prints."""
 
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 Samples = dict[str, list[float]]
@@ -28,3 +28,17 @@ def compare(samples: Samples, first: str, second: str) -> tuple[float, str]:
     ratio = statistics.median(a / b for a, b in zip(samples[first], samples[second], strict=True))
     times = (f"{name} {statistics.median(samples[name]) * 1e6:,.3f} µs" for name in (first, second))
     return ratio, ", ".join(times)
+
+
+def cheaper_rows(
+    part: str, samples: Samples, comparisons: Iterable[tuple[str, str, str, float]]
+) -> list[Row]:
+    """A comparison is (work, ours, theirs, how many times cheaper ours must be, or 0)."""
+    rows = []
+    for work, ours, theirs, needed in comparisons:
+        ratio, times = compare(samples, theirs, ours)
+        target = f">= {needed}" if needed else "none"
+        rows.append(
+            Row(f"{part}: {work}", f"{ratio:.1f} x cheaper ({times})", target, ratio >= needed)
+        )
+    return rows

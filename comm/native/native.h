@@ -41,7 +41,6 @@ typedef struct {
     int (*implement)(void *, const char *, Kernel *, uint64_t);
     int (*dispatch)(const char *, const char *, Value *, uint64_t);
     void (*check)(bool, const char *, const char *, uint32_t, const char *);
-    int (*new_string)(const char *, size_t, void **);
     int (*string_text)(void *, const char **);
     int (*delete_string)(void *);
     int (*new_handle)(Tensor, Tensor *);

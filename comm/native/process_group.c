@@ -2,21 +2,17 @@
  * to Python. So its requests go to an operator that ncclink.ops implements there. */
 #include "native.h"
 
-#include <string.h>
-
 int run_on_process_group(const Member *member, Request *request) {
     const Call *call = &request->call;
     const char *caller = request->caller;
     int64_t none = 0;
     Layout layout = {torch.uint8, torch.cpu, -1, 1, &none};
     Tensor nothing = NULL;
-    void *name = NULL;
     if (!request->send) TRY(allocate(caller, &layout, &nothing));
-    torch.new_string(caller, strlen(caller), &name);
     Value stack[] = {
         (Value)retain_tensor(nothing ? nothing : request->send),
         (Value)retain_tensor(nothing ? nothing : request->recv),
-        member->key, (Value)name, call->op, call->root, call->source,
+        member->key, call->operation, call->op, call->root, call->source,
     };
     release_tensor(nothing);
     if (torch.dispatch("ncclink::_on_process_group", "", stack, TORCH_2_11))

@@ -18,7 +18,6 @@ static const Symbol required[] = {
     {&torch.implement, "torch_library_impl"},
     {&torch.dispatch, "torch_call_dispatcher"},
     {&torch.check, "aoti_torch_check"},
-    {&torch.new_string, "torch_new_string_handle"},
     {&torch.string_text, "torch_string_c_str"},
     {&torch.delete_string, "torch_delete_string"},
     {&torch.new_handle, "aoti_torch_new_tensor_handle"},

@@ -56,3 +56,12 @@ def test_a_rank_with_nothing_to_return_gets_zeros_that_take_part_in_backward(com
         (5 * ops.recv(x, comm, 0)).sum().backward()
     assert x.grad.tolist() == ([5] * 3 if comm.rank == 0 else [0] * 3)
     x.grad.add_(1)  # an expanded gradient would refuse this
+
+
+@on_ranks(1, (HOST,))
+def test_a_result_keeps_a_temporary_group_for_its_backward(comm):
+    import torch
+
+    x = torch.ones(2, requires_grad=True)
+    ncclink.ops.all_reduce(x, ncclink.borrow(comm)).sum().backward()
+    assert x.grad.tolist() == [1, 1]

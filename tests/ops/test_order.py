@@ -33,8 +33,24 @@ def random_program(seed, groups, rank, logged):
         lambda x, g, k: (ops.barrier(g), x)[1],
         lambda x, g, k: ops.all_reduce(x, g) * ops.all_reduce(x, g),
         lambda x, g, k: logged(x, g, k),
+        lambda x, g, k: Regather.apply(x, g),
         transfer,
     ]
+
+    class Regather(torch.autograd.Function):
+        """Its backward begins with ops that do not depend on the gradient."""
+
+        @staticmethod
+        def forward(ctx, x, group):
+            ctx.save_for_backward(x)
+            ctx.group = group
+            return ops.all_reduce(x, group)
+
+        @staticmethod
+        def backward(ctx, grad):
+            ops.barrier(ctx.group)
+            return grad * ops.all_reduce(ctx.saved_tensors[0], ctx.group), None
+
     uses = ["kept", "kept", "after matmul", "unused", "detached", "checkpointed", "saved too"]
     draw = random.Random(seed)
     steps = [
@@ -146,6 +162,31 @@ def test_a_compiled_ring_in_which_even_ranks_send_first_finishes(comm, engine):
 
     x = torch.eye(4, device=device_of(engine)) * (comm.rank + 1)
     assert torch.compile(ring, fullgraph=True)(x)[0].tolist() == [(before + 1) ** 2, 0, 0, 0]
+
+
+@on_ranks(2, (HOST,), env=NO_CACHES)
+def test_an_op_in_a_functions_backward_stays_out_of_the_forward_pass(comm):
+    import torch
+
+    from ncclink import ops
+
+    class Send(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return ops.send(x, comm, 1)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ops.recv(ctx.saved_tensors[0], comm, 1)
+
+    x = torch.ones(2, requires_grad=True)
+    if comm.rank == 0:
+        send = torch.compile(lambda x: Send.apply(x), backend="aot_eager", fullgraph=True)
+        (send(x) + send(2 * x)).backward()
+        assert x.grad.tolist() == [1 + 2 * 2] * 2
+    else:
+        (ops.recv(x, comm, 0) + 2 * ops.recv(x, comm, 0)).sum().backward()
 
 
 @on_ranks(1, (HOST,), env=NO_CACHES)

@@ -68,6 +68,8 @@ def test_every_type_and_reduction_and_a_middle_dim(comm, engine):
             for op, result in wanted.items():
                 got = ops.all_reduce(values.to(dtype), group, op)
                 assert torch.equal(got.cpu(), torch.tensor(result).to(dtype)), (dtype, op)
+        large = torch.tensor([40_000] * 2, dtype=torch.float16, device=device)
+        assert ops.reduce_scatter(large, group, op="avg").item() == 40_000
         flags = torch.tensor([True, rank == 0, False], device=device)
         assert ops.all_reduce(flags, group).view(torch.uint8).tolist() == [1, 1, 0]
         assert ops.all_reduce(flags, group, "prod").view(torch.uint8).tolist() == [1, 0, 0]

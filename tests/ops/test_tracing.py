@@ -214,6 +214,8 @@ def test_a_compiled_function_does_not_follow_its_name_to_the_next_group(comm):
         assert gather(x, second).tolist() == gather(x, "tp").tolist() == [comm.rank + 1]
         with pytest.raises(Exception, match="all_gather: the communicator is closed"):
             gather(x, first)
+    with torch.compiler.set_stance("fail_on_recompile"), comm.split(comm.rank) as third:
+        assert gather(x, ops.register(third, "tp")).tolist() == [comm.rank + 1]
 
 
 @on_ranks(2, (HOST,), env=NO_CACHES)

@@ -72,6 +72,7 @@ def test_ctrl_c_ends_an_op_that_waits_for_its_peer(comm):
 
     from ncclink import ops
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     for wait in (lambda group: ops.recv(torch.ones(2), group, 1), ops.barrier):
         other = comm.split(0)
         if comm.rank == 0:

@@ -21,7 +21,7 @@ _SIZES = "group_sizes"
 _every_definition: list["CustomOp"] = []
 
 
-def custom_op(name: str) -> Callable[[Function], "CustomOp"]:
+def custom_op(name: str, *, mutates_args: Sequence[str] = ()) -> Callable[[Function], "CustomOp"]:
     """Makes a function with type annotations the op `name`, such as "mylib::mean"."""
     if not isinstance(name, str):
         raise TypeError(
@@ -30,6 +30,8 @@ def custom_op(name: str) -> Callable[[Function], "CustomOp"]:
     parts = name.split("::")
     if len(parts) != 2 or not all(map(str.isidentifier, parts)) or parts[0] == "ncclink":
         raise ValueError(f"custom_op: name={name!r} must look like 'mylib::mean'")
+    if mutates_args:
+        raise ValueError("custom_op: an op that keeps its order cannot mutate; return a new tensor")
     return functools.partial(CustomOp, name)
 
 

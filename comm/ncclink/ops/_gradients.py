@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import UnsupportedError
+from . import _names
 from ._operators import OPS, call
 
 Shape = Sequence[int]
@@ -89,6 +90,7 @@ TRANSPOSES: dict[str, Callable[..., Tensor]] = {
 
 def remember(ctx: Any, inputs: Sequence[Any], output: object) -> None:
     ctx.shape, ctx.others = inputs[0].shape, inputs[1:]
+    ctx.group = _names.holder_of(inputs[1])  # which may be a temporary, such as `borrow(pg)`
 
 
 def backward_of(name: str) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from .._handle import Handle
 from ..torch import _compat
 
 Group = Communicator | dist.ProcessGroup | str
+_OUR_GROUPS = (Communicator, _compat.PythonGroup)
 _TORCH_NON_MEMBER = -100
 
 _lock = threading.RLock()  # a collection can call `forget` while it is held
@@ -26,9 +27,10 @@ _keys = itertools.count()
 _by_id: dict[int, "Entry"] = {}
 _by_name: dict[str, "Entry"] = {}
 by_key: dict[int, "Entry"] = {}
-_compiled_names: set[str] = set()
-# Compiled code is guarded on this, so it is traced again when one of its names changes hands.
-_edition = "0"
+_compiled_sizes: dict[str, int] = {}  # by name
+# Compiled code is guarded on one of these. If it was given a group, it is traced again when the
+# name changes hands; if it was given the name, only when the size changes too.
+_holders_edition = _sizes_edition = "0"
 
 
 class Entry:
@@ -36,7 +38,7 @@ class Entry:
 
     def __init__(self, group: Communicator | dist.ProcessGroup) -> None:
         self.key, self._id = next(_keys), id(group)
-        self._group: Callable[[], Any] = weakref.ref(group, lambda _: self.forget())
+        self.group: Callable[[], Any] = weakref.ref(group, lambda _: self.forget())
         self.size, self.rank = (
             (group.size, group.rank)
             if isinstance(group, Communicator)
@@ -48,14 +50,14 @@ class Entry:
         self.name_and_size = self.automatic_name, self.size
 
     def open(self, caller: str) -> Any:
-        group = self._group()
+        group = self.group()
         if group is None:
             raise ClosedError(f"{caller}: the group no longer exists; keep a reference to it")
         _require_open(caller, group)
         return group
 
     def _open_handle(self, caller: str) -> Handle:
-        return open_handle(self._group() or self.open(caller), caller)
+        return open_handle(self.group() or self.open(caller), caller)
 
     def bind(self, name: str) -> None:
         group = self.open("register")
@@ -76,8 +78,8 @@ class Entry:
                 for name in self.names:
                     del _by_name[name]
                     if name == self.automatic_name or name == self.compiled_name:
-                        _compiled_names.discard(name)
-                self._group = lambda: None  # ends the cycle through the callback
+                        _compiled_sizes.pop(name, None)
+                self.group = lambda: None  # ends the cycle through the callback
 
     @property
     def compiled_name(self) -> str:
@@ -116,7 +118,7 @@ def _entry_of(caller: str, group: object) -> Entry:
 
 def register(group: Communicator | dist.ProcessGroup, name: str) -> str:
     """Gives `group` the name that traced and saved programs use for it, and returns that."""
-    global _edition
+    global _holders_edition, _sizes_edition
     if not isinstance(name, str):
         raise TypeError(f"register: name must be a str, not {show(name)}")
     if not name or not name.isprintable():
@@ -129,8 +131,10 @@ def register(group: Communicator | dist.ProcessGroup, name: str) -> str:
             holder.forget()
         entry.bind(name)
         entry.name_and_size = name, entry.size
-        if holder is not entry and name in _compiled_names:
-            _edition = secrets.token_hex(6)
+        if holder is not entry and name in _compiled_sizes:
+            _holders_edition = secrets.token_hex(6)
+            if _compiled_sizes[name] != entry.size:
+                _sizes_edition, _compiled_sizes[name] = _holders_edition, entry.size
     return name
 
 
@@ -150,6 +154,11 @@ def find(caller: str, name: str) -> Any:
     if entry is None:
         raise _unknown(caller, name)
     return entry.open(caller)
+
+
+def holder_of(name: str) -> object:
+    entry = _by_name.get(name)
+    return None if entry is None else entry.group()
 
 
 def _unknown(caller: str, name: str) -> Error:
@@ -184,22 +193,28 @@ def look_up(caller: str, group: object) -> tuple[str, int]:
 
 
 @_compat.constant_under_dynamo
-def _look_up_for_dynamo(caller: str, group: object) -> tuple[str, int, str]:
+def _look_up_for_dynamo(caller: str, group: Any, is_id: bool) -> tuple[str, int, str]:
     """Dynamo guards on the identity of this function's arguments. A plain look-up has no guard."""
+    group = _compat.object_with_id(group) if is_id else group
     name, size = look_up(caller, group)
     with _lock:
         entry = _by_name.get(name)
         if entry is not None and name == entry.automatic_name and not torch.compiler.is_exporting():
             entry.bind(name := entry.compiled_name)
-        _compiled_names.add(name)
-    return name, size, _edition
+        _compiled_sizes[name] = size
+    return name, size, _edition(group)
+
+
+def _edition(group: object) -> str:
+    return _sizes_edition if isinstance(group, str) else _holders_edition
 
 
 def name_and_size(caller: str, group: object) -> tuple[str, int]:
     """Outside Dynamo, a group seen before is not checked here: the kernel finds it closed."""
     if is_dynamo_compiling():
-        name, size, edition = _look_up_for_dynamo(caller, group)
-        if edition != _edition:  # reading it installs the guard
+        is_id = _compat.CONSTANTS_NEED_IDS and isinstance(group, _OUR_GROUPS)
+        name, size, edition = _look_up_for_dynamo(caller, id(group) if is_id else group, is_id)
+        if edition != _edition(group):  # reading it installs the guard
             raise Error(f"{caller}: a group was registered while this code was being compiled")
         return name, size
     entry = _by_id.get(id(group))

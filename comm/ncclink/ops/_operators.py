@@ -12,9 +12,9 @@ from .. import _native
 from ..torch import _compat
 from . import _names, _rules
 
-NAMES = (
+NAMES = (  # in the order of `Operation`
     *("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all"),
-    *("gather", "scatter", "barrier", "send", "recv", "sendrecv"),
+    *("gather", "scatter", "send", "recv", "sendrecv", "barrier"),
 )
 
 _native.register_operators()
@@ -42,7 +42,10 @@ def raise_real_error(error: RuntimeError, op: Any, values: Sequence[Any]) -> NoR
         raise refusal from None
     if real is None:
         raise error
-    raise real from real.__cause__
+    try:
+        raise real from real.__cause__
+    finally:
+        del real  # or a cycle through this frame would hold the tensors
 
 
 def call(op: Callable[..., Tensor], *values: Any) -> Tensor:

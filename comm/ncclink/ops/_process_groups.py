@@ -10,6 +10,7 @@ from .. import _native
 from .._errors import ClosedError, UnsupportedError
 from ..torch import _compat
 from . import _names
+from ._operators import NAMES
 
 _c10d: Any = dist.distributed_c10d
 _REDUCTIONS = ("SUM", "PRODUCT", "MAX", "MIN", "AVG")  # in NCCL's order
@@ -19,14 +20,15 @@ _GLOO_LACKS = (torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m
 def define_operator(library: torch.library.Library) -> None:
     """`native/process_group.c` calls it. The tensors are contiguous, and the arguments checked."""
     library.define(
-        "_on_process_group(Tensor send, Tensor recv, int key, str caller, int op, int root, "
+        "_on_process_group(Tensor send, Tensor recv, int key, int operation, int op, int root, "
         "int source) -> int"
     )
     library.impl("_on_process_group", _kernel, "CompositeExplicitAutograd")
 
 
 @_compat.hide_from_dynamo
-def _kernel(send: Tensor, recv: Tensor, key: int, caller: str, op: int, root: int, src: int) -> int:
+def _kernel(send: Tensor, recv: Tensor, key: int, kind: int, op: int, root: int, src: int) -> int:
+    caller = NAMES[kind]
     try:
         entry = _names.by_key.get(key)
         if entry is None:
@@ -83,6 +85,10 @@ def _reduce(caller: str, group: Any, send: Tensor, recv: Tensor, op: str, root: 
     if is_gloo and recv.dtype in _GLOO_LACKS:
         raise UnsupportedError(f"{caller}: gloo cannot reduce {recv.dtype}; convert x")
     divides = is_gloo and op == "AVG"
+    if divides and recv.dtype in (torch.float16, torch.bfloat16):  # whose sum could overflow
+        _reduce(caller, group, send.float(), wide := recv.float(), op, root)
+        recv.copy_(wide)
+        return
     reduction = getattr(dist.ReduceOp, "SUM" if divides else op)
     if caller == "reduce_scatter":
         options = _options(_c10d.ReduceScatterOptions, reduceOp=reduction)

@@ -94,6 +94,15 @@ def allocator_owns(tensor: torch.Tensor) -> bool:
     return bool(tensor.untyped_storage().resizable())
 
 
+def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where a module keeps its own parameters, and its own buffers."""
+    return module._parameters, module._buffers
+
+
+def rpc_workers() -> list[Any]:
+    return list(_C._distributed_rpc._get_current_rpc_agent().get_worker_infos())
+
+
 # ---- torch's own NCCL backend ----
 
 
@@ -390,6 +399,15 @@ def constant_under_dynamo(function: _Function) -> _Function:
     return function
 
 
+# Before 2.13 such a function cannot take a user's object, but `id` of one is a guarded constant.
+CONSTANTS_NEED_IDS = bool(torch.__version__ < "2.13")
+
+
+def object_with_id(identity: int) -> object:
+    """Safe only while Dynamo, which took the id, is tracing: it holds the object."""
+    return ctypes.cast(identity, ctypes.py_object).value
+
+
 def hide_from_dynamo(function: _Function) -> _Function:
     """For a kernel: Dynamo would otherwise compile it when uncompiled code calls its op."""
     frames = _C._dynamo.eval_frame
@@ -489,6 +507,8 @@ def pin_latest_call(tracer: Any, op: Any) -> None:
         node.meta = notes
 
     call = next(node for node in reversed(tracer.graph.nodes) if node.target is op)
+    if _C._current_graph_task_id() != -1:  # torch leaves a traced Function's backward untagged
+        call.meta["partitioner_tag"] = "is_backward"
     pin(call, _Pinned())
     parts = list(call.users)
     while parts:

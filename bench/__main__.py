@@ -3,13 +3,14 @@
 import argparse
 import sys
 
-from bench import calls, host, memory, ops, peers
+from bench import calls, host, memory, ops, peers, sync
 
 PARTS = {
     "calls": calls.rows,
     "peers": peers.rows,
     "ops": ops.rows,
     "host": host.rows,
+    "sync": sync.rows,
     "memory": memory.rows,
 }
 

@@ -15,7 +15,7 @@ from tests.support.processes import LOOPBACK, TIMEOUT
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 EXAMPLES = {
     f"{page}-{number}": code
-    for page in ("README.md", "docs/tutorial.md", "docs/torch.md", "docs/ops.md")
+    for page in ("README.md", "docs/tutorial.md", "docs/torch.md", "docs/ops.md", "docs/refs.md")
     for number, code in enumerate(
         re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     )
@@ -56,6 +56,8 @@ def test_every_public_name_is_in_the_reference():
         *ncclink.torch.__all__,
         *ncclink.nccl4py.__all__,
         *ncclink.ops.__all__,
+        *ncclink.refs.__all__,
+        *dir(ncclink.refs.Ref),
         *dir(ncclink.Communicator),
         *dir(ncclink.Config),
     ]

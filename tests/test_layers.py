@@ -10,7 +10,17 @@ import ncclink
 
 PACKAGE = Path(__file__).parents[1] / "comm" / "ncclink"
 ADAPTERS = {"cupy": {"cupy", "cupyx"}, "torch": {"torch"}, "nccl4py": {"nccl"}, "_numpy": {"numpy"}}
-FEATURES = {"_borrow", "_init", "_tcp", "testing", "_ranks", "_rank_main", "__init__", "ops"}
+FEATURES = {
+    "_borrow",
+    "_init",
+    "_tcp",
+    "testing",
+    "_ranks",
+    "_rank_main",
+    "__init__",
+    "ops",
+    "refs",
+}
 COMMAND_LINE = {"_cli", "_demo", "__main__"}
 CYTHON = {"cython", "cpython", "libc", "posix"}
 SOURCES = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyx", ".pxd"))
@@ -59,5 +69,5 @@ def test_the_scan_sees_imports():
 
 
 def test_the_public_surface_is_what_all_lists():
-    submodules = {"cupy", "nccl4py", "ops", "testing", "torch"}
+    submodules = {"cupy", "nccl4py", "ops", "refs", "testing", "torch"}
     assert {name for name in vars(ncclink) if name[0] != "_"} - submodules == set(ncclink.__all__)

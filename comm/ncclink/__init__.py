@@ -32,6 +32,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("cupy", "nccl4py", "ops", "testing", "torch"):
+    if name in ("cupy", "nccl4py", "ops", "refs", "testing", "torch"):
         return _import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -34,3 +34,8 @@ def ask(hook_name: str, subject: object, *arguments: object) -> Any:
             hook: Callable[..., Any] | None = getattr(module, hook_name, None)
             return None if hook is None else hook(subject, *arguments)
     return None
+
+
+def hooks_of(library: str) -> Any:
+    """The adapter for "torch", "cupy" or "numpy". It imports that library."""
+    return importlib.import_module(_HOOKS[library])

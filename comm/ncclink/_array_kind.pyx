@@ -8,6 +8,7 @@ class Unreadable(Exception):
 cdef class ArrayKind:
     """The C methods serve every call. Adapters override the Python ones, which serve few."""
 
+    library = None  # its top module, if its adapter has `allocate` and `dtype_named`
     contiguous_cure = "a C-contiguous copy of {}"
 
     cdef int read(self, x, Array* array) except -1:
@@ -45,6 +46,12 @@ cdef class ArrayKind:
         if not hasattr(x, "__array_namespace__"):
             return None
         return x.__array_namespace__().empty(shape, dtype=x.dtype, device=x.device)
+
+    def assign(self, target, source):
+        target[...] = source
+
+    def note_overwritten(self, arrays):
+        """Tells the library that the memory of these arrays was written behind its back."""
 
     def protect(self, x, stream):
         """Keeps `x`'s memory from reuse until `stream` is done with it, or returns False."""

@@ -48,14 +48,14 @@ cdef ArrayKind find_kind(str caller, str name, x):
     return kind
 
 
-cdef ArrayKind read_array(str caller, str name, x, Use use, int device, Array* array):
-    cdef ArrayKind kind
+cdef ArrayKind kind_of(str caller, str name, x):
     if type(x) is latest_type:
-        kind = latest_kind
-    elif type(x) is earlier_type:
-        kind = earlier_kind
-    else:
-        kind = find_kind(caller, name, x)
+        return latest_kind
+    return earlier_kind if type(x) is earlier_type else find_kind(caller, name, x)
+
+
+cdef ArrayKind read_array(str caller, str name, x, Use use, int device, Array* array):
+    cdef ArrayKind kind = kind_of(caller, name, x)
     try:
         kind.read(x, array)
     except Unreadable as problem:

@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from types import TracebackType
-from typing import Literal, Self, SupportsBytes, TypeAlias, TypeVar, final, overload
+from typing import Any, Literal, Self, SupportsBytes, TypeAlias, TypeVar, final, overload
 
 from typing_extensions import Buffer
 
@@ -12,6 +12,7 @@ _Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg"]
 
 def wrap(handle: Handle, owns: bool, lender: object = None) -> Communicator: ...
 def open_handle(comm: object, caller: str) -> Handle: ...
+def kept_by(comm: object, caller: str) -> Any: ...
 
 @final
 class Communicator:

@@ -42,6 +42,14 @@ def open_handle(comm, str caller):
     return (<Communicator>comm).open(caller)
 
 
+def kept_by(comm, str caller):
+    """What `Handle.kept` has for a communicator, which may have failed or closed."""
+    if not isinstance(comm, Communicator):
+        open_handle(comm, caller)
+    cdef Handle handle = (<Communicator>comm).handle
+    return None if handle is None or handle.is_closed() else handle.kept.get(comm)
+
+
 @cython.final
 cdef class Communicator:
     """An NCCL communicator, our own or borrowed. Every call is checked before it reaches NCCL."""
@@ -199,14 +207,21 @@ cdef class Communicator:
                 _closing.close(handle, timeout)
         elif handle is not None:
             Deadline("close", timeout)  # refuses the same bad timeouts as an owner does
-            self.handle = self.lender = None
+            self.detach()
 
     def abort(self):
         """Stops running work and frees the handle. A borrowed one is only detached."""
         if self.owns:
             _closing.abort(self.handle)
         else:
-            self.handle = self.lender = None
+            self.detach()
+
+    cdef int detach(self) except -1:
+        cdef Handle handle = self.handle
+        self.handle = self.lender = None
+        if handle is not None:
+            handle.kept.pop(self, None)
+        return 0
 
     def __enter__(self):
         self.open("with")

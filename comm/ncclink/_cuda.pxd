@@ -8,12 +8,14 @@ cdef class Device:
     cdef void* context
     cdef list spare_events
     cdef list spare_scratch
+    cdef list spare_buffers
 
     cdef void* enter(self) noexcept
     cdef void leave(self, void* previous) noexcept
     cdef void* take_event(self) except NULL
     cdef int return_event(self, void* event) except -1
     cdef int order(self, size_t first, size_t then) except -1
+    cdef int copy(self, size_t target, size_t source, size_t size, size_t stream) except -1
 
 cdef int record(void* event, size_t stream) except -1
 cdef int has_happened(void* event) except -1

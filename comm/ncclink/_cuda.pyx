@@ -37,6 +37,9 @@ cdef struct Driver:
     int (*is_capturing)(void*, int*) noexcept nogil
     int (*allocate)(size_t*, size_t) noexcept nogil
     int (*pointer_attribute)(void*, int, size_t) noexcept nogil
+    # Few programs need these, so they are bound on first use.
+    int (*free)(size_t) noexcept nogil
+    int (*copy)(size_t, size_t, size_t, void*) noexcept nogil
 
 cdef Driver driver
 cdef int gpus = 0
@@ -68,6 +71,12 @@ cdef bint bind_all(size_t library) noexcept:
         and bind(library, &driver.allocate, b"cuMemAlloc_v2")
         and bind(library, &driver.pointer_attribute, b"cuPointerGetAttribute")
     )
+
+
+cdef int bind_late(void* slot, const char* name) except -1:
+    if (<void**>slot)[0] == NULL and not bind(_linker.loaded_library("libcuda.so.1"), slot, name):
+        raise Error(f"the CUDA driver lacks {name.decode()}")
+    return 0
 
 
 cdef int check(int result, str action) except -1:
@@ -122,6 +131,7 @@ def open_device(int index):
     device.index = index
     device.spare_events = []
     device.spare_scratch = []
+    device.spare_buffers = []
     with nogil:
         result = driver.retain_context(&device.context, index)
     check(result, f"open device {index}")
@@ -192,6 +202,36 @@ cdef class Device:
 
     def return_scratch(self, scratch):
         self.spare_scratch.append(scratch)
+
+    def take_buffer(self, size_t size):
+        """At least `size` bytes of device memory, as (pointer, size). It replaces a smaller one."""
+        cdef size_t pointer = 0, smaller = 0
+        if self.spare_buffers:
+            spare = self.spare_buffers.pop()
+            if spare[1] >= size:
+                return spare
+            smaller = spare[0]
+            bind_late(&driver.free, b"cuMemFree_v2")
+        cdef void* previous = self.enter()
+        with nogil:
+            if smaller:
+                driver.free(smaller)
+            result = driver.allocate(&pointer, size)
+        self.leave(previous)
+        check(result, f"allocate {size} bytes")
+        return pointer, size
+
+    def return_buffer(self, buffer):
+        self.spare_buffers.append(buffer)
+
+    cdef int copy(self, size_t target, size_t source, size_t size, size_t stream) except -1:
+        """Between any two kinds of memory. With pageable memory it may wait for the stream."""
+        bind_late(&driver.copy, b"cuMemcpyAsync")
+        cdef void* previous = self.enter()
+        with nogil:
+            result = driver.copy(target, source, size, <void*>stream)
+        self.leave(previous)
+        return check(result, "copy memory")
 
 
 cdef int record(void* event, size_t stream) except -1:

@@ -16,6 +16,7 @@ cdef class Handle:
     cdef public object settings
     cdef public object unfinished_slot
     cdef dict owners
+    cdef readonly object kept
     cdef int process
     cdef readonly object failure
     cdef readonly object refusal

@@ -1,5 +1,6 @@
 from collections.abc import Callable
-from typing import final
+from typing import Any, final
+from weakref import WeakKeyDictionary
 
 from ._cuda import Device
 from ._effective import Setting
@@ -27,6 +28,7 @@ class Handle:
     is_alive: Callable[[], bool] | None
     settings: dict[str, Setting] | None
     unfinished_slot: Slot | None
+    kept: WeakKeyDictionary[Any, Any]
     failure: str | None
     refusal: object
     def __init__(

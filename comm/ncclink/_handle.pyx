@@ -45,6 +45,7 @@ cdef class Handle:
         self.work = IssuedWork(self.gpu)
         self.lock = Lock()
         self.owners = {}
+        self.kept = weakref.WeakKeyDictionary()  # for each view, what lives until it closes
         stale = handles.get(pointer)
         if stale is not None:
             stale.mark_closed("was destroyed by its owner")  # or NCCL would not reuse the address
@@ -71,6 +72,7 @@ cdef class Handle:
         self.closed = True
         self.refusal = ClosedError, f"the communicator {reason}"
         self.is_alive = None
+        self.kept.clear()
         return True
 
     def mark_aborted(self):

@@ -14,7 +14,7 @@ HEADERS = ROOT / "comm" / "host"
 
 def build(source, name, *flags):
     """Compiles one C file into a library called `name`, once for each version of the inputs."""
-    inputs = [Path(source), *sorted(HEADERS.glob("*.h"))]
+    inputs = [Path(source), *sorted(HEADERS.glob("*.[ch]"))]
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + repr(flags).encode())
     library = ROOT / "build" / "doubles" / digest.hexdigest()[:16] / name
     if not library.exists():
@@ -38,6 +38,13 @@ def unkind_library():
 def old_host_library():
     link = ("-Wl,--no-as-needed", str(HOST_LIBRARY), f"-Wl,-rpath,{HOST_FOLDER}")
     return build(FOLDER / "old_version.c", "libold_host.so", *link)
+
+
+def disguised_host_library():
+    """The host library without the symbol that marks it, so that ncclink takes it for NCCL."""
+    first, *others = sorted(HEADERS.glob("*.c"))
+    hide = "-DncclinkHostSetInterruptCheck=hidden"
+    return build(first, "libdisguised_host.so", hide, *map(str, others), "-ldl")
 
 
 def cuda_environment():

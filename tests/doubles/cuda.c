@@ -176,6 +176,7 @@ int cudaMemGetInfo(size_t *unused, size_t *total) { return *unused = *total = 1u
 int cudaMemcpy(void *to, const void *from, size_t size) { return memmove(to, from, size), OK; }
 int cudaMemset(void *to, int value, size_t size) { return memset(to, value, size), OK; }
 SAME_AS(cudaMemcpyAsync, cudaMemcpy)
+SAME_AS(cuMemcpyAsync, cudaMemcpy)
 SAME_AS(cudaMemsetAsync, cudaMemset)
 
 int cudaStreamSynchronize(Stream *stream) {
@@ -195,6 +196,8 @@ int cudaFree(char *pointer) {
     pthread_mutex_unlock(&blocks_lock);
     return free(pointer), OK;
 }
+
+SAME_AS(cuMemFree_v2, cudaFree)
 
 /* The start of cudaDeviceProp, which CUDA 12 and 13 share as far as these members go. */
 int cudaGetDeviceProperties(char *properties) {

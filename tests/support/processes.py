@@ -17,6 +17,7 @@ from tests.support.arrays import CupyArrays, NumpyArrays, TorchArrays
 
 TIMEOUT = 180
 HOST, STANDIN, TORCH_CPU, OLD_HOST = "host", "torch-standin", "torch-cpu", "host-as-2.18"
+DISGUISED = "host-as-nccl"
 GPU_TORCH, GPU_CUPY = "gpu-torch", "gpu-cupy"
 GPU = (GPU_TORCH, GPU_CUPY)
 LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
@@ -25,6 +26,7 @@ _ARRAYS = {
     OLD_HOST: NumpyArrays(),
     TORCH_CPU: TorchArrays("cpu"),
     STANDIN: TorchArrays("cuda"),
+    DISGUISED: TorchArrays("cuda"),
     GPU_TORCH: TorchArrays("cuda"),
     GPU_CUPY: CupyArrays(),
 }
@@ -68,6 +70,9 @@ def gpu_environment(ranks):
 def _environment(engine, ranks):
     if engine in GPU:
         return gpu_environment(ranks)
+    if engine == DISGUISED:
+        chosen = {"NCCLINK_LIBRARY": doubles.disguised_host_library(), "STANDIN_GPUS": str(ranks)}
+        return chosen | doubles.cuda_environment()
     if engine == OLD_HOST:
         return {"NCCLINK_LIBRARY": doubles.old_host_library()}
     return {"NCCLINK_LIBRARY": "host"} | (doubles.cuda_environment() if engine == STANDIN else {})
@@ -102,7 +107,7 @@ def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, **fields):
                     test(**{name: own[name] for name in wanted})
 
             environment = LOOPBACK | _environment(engine, ranks) | (env or {})
-            host = engine not in (*GPU, OLD_HOST)
+            host = engine not in (*GPU, OLD_HOST, DISGUISED)
             ncclink.testing.run(body, ranks, TIMEOUT, host=host, env=environment)
 
         choices = [pytest.param(e, marks=[pytest.mark.gpu] * (e in GPU)) for e in engines]

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -32,3 +33,16 @@ def growth(step, repeats, warm_up):
     for _ in range(repeats):
         step()
     return Usage(*(after - earlier for after, earlier in zip(usage(), before, strict=True)))
+
+
+def peak_growth(step):
+    """How many more bytes are resident at the peak of `step` than before it."""
+
+    def bytes_of(name):
+        return 1024 * int(re.search(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+    before = bytes_of("VmRSS")
+    step()
+    return bytes_of("VmHWM") - before

@@ -5,13 +5,14 @@ from typing import Any
 
 import cupy
 
-from .._adapters import Loan
+from .._adapters import Loan, hooks_of
 from .._config import Config
 from .._errors import ClosedError
 from .._ndarrays import AttributeKind
 
 
 class _Arrays(AttributeKind):
+    library = "cupy"
     contiguous_cure = "cupy.ascontiguousarray({})"
 
     def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
@@ -30,6 +31,15 @@ def _is_instance(obj: object, module_name: str, class_name: str) -> bool:
 
 def array_kind(x: object) -> AttributeKind | None:
     return _Arrays(cupy.ndarray, cupy.cuda) if isinstance(x, cupy.ndarray) else None
+
+
+def dtype_named(name: str) -> Any:
+    return hooks_of("numpy").dtype_named(name)
+
+
+def allocate(shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
+    with cupy.cuda.Device(device):
+        return cupy.empty(shape, dtype_named(dtype))
 
 
 def stream_attributes(stream: object) -> tuple[str, str] | None:

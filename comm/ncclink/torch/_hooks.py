@@ -16,6 +16,7 @@ _LONGEST_STORE_TIMEOUT = 86400.0
 
 
 class _Tensors(TensorKind):
+    library = "torch"
     contiguous_cure = "{}.contiguous()"
 
     def strides(self, x: Any) -> Any:
@@ -23,6 +24,13 @@ class _Tensors(TensorKind):
 
     def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
         return torch.empty(shape, dtype=x.dtype, device=x.device)
+
+    def assign(self, target: Any, source: Any) -> None:
+        with torch.inference_mode():  # the one mode in which any tensor can be written
+            target.copy_(source)
+
+    def note_overwritten(self, arrays: list[Any]) -> None:
+        torch.autograd.graph.increment_version(arrays)
 
     def protect(self, x: Any, stream: Any) -> bool:
         # torch uses a recorded stream again when the tensor is freed, and only the streams of its
@@ -38,6 +46,32 @@ def array_kind(x: object) -> TensorKind | None:
         return None
     _compat.require_exchange_api()
     return _Tensors(torch.Tensor, torch.is_grad_enabled, _compat.find_shortcuts())
+
+
+def dtype_named(name: str) -> Any:
+    return getattr(torch, name)
+
+
+def allocate(shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
+    place = "cpu" if device is None else f"cuda:{device}"
+    return torch.empty(shape, dtype=dtype_named(dtype), device=place)
+
+
+def module_slots(module: object, with_buffers: bool) -> dict[str, tuple[Any, str]] | None:
+    """For each name in a module, the dict that holds its tensor, and the key."""
+    if not isinstance(module, torch.nn.Module):
+        return None
+    slots = {}
+    for prefix, part in module.named_modules(remove_duplicate=False):
+        for table in _compat.tensor_tables(part)[: 1 + with_buffers]:
+            for key, tensor in table.items():
+                if tensor is not None:
+                    slots[f"{prefix}.{key}" if prefix else key] = table, key
+    return slots
+
+
+def rpc_workers() -> list[Any]:
+    return _compat.rpc_workers()
 
 
 def stream_attributes(stream: object) -> tuple[str, str] | None:

@@ -1,0 +1,153 @@
+"""Moves raw bytes over a communicator, with no array library.
+
+On NCCL its bucket is device memory and its work goes on a stream of its own. On the host library
+both are plain memory, and every call is complete when it returns.
+"""
+
+cimport cython
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
+from libc.string cimport memmove
+
+from ._call cimport ALL_GATHER, BROADCAST, Call, Operation
+from ._handle cimport Handle
+from ._launch cimport launch
+from ._nccl cimport SUM, UINT8, nccl
+
+import mmap
+
+from ._errors import Error
+from ._group import refuse_inside_group
+from ._waiting import Deadline
+
+DEFAULT_BUCKET = 8 << 20
+
+
+cdef size_t address_of(memory) except? 0:
+    cdef Py_buffer view
+    PyObject_GetBuffer(memory, &view, PyBUF_SIMPLE)
+    cdef size_t address = <size_t>view.buf
+    PyBuffer_Release(&view)
+    return address
+
+
+@cython.final
+cdef class Channel:
+    """A context manager that holds the handle's lock, so that its calls stay together."""
+
+    cdef Handle handle
+    cdef str caller
+    cdef object scratch, buffer
+    cdef size_t stream, capacity
+    cdef readonly size_t bucket
+    cdef readonly bint on_gpu
+    cdef public object host_memory  # the caller may keep it for the next channel
+
+    def __init__(self, Handle handle not None, str caller, host_memory=None):
+        self.handle, self.caller, self.host_memory = handle, caller, host_memory
+        self.on_gpu = not nccl.is_host
+
+    def __enter__(self):
+        refuse_inside_group(self.caller)
+        if self.on_gpu:
+            if self.handle.gpu is None:
+                raise Error(f"{self.caller}: the CUDA driver could not be loaded")
+            self.scratch = self.handle.gpu.take_scratch()
+            self.stream = self.scratch[0]
+        self.handle.acquire(self.caller, None)
+        return self
+
+    def __exit__(self, error_type, error, traceback):
+        if self.on_gpu and self.handle.refusal is None:  # or NCCL may still be using them
+            self.handle.gpu.return_scratch(self.scratch)
+            if self.buffer is not None:
+                self.handle.gpu.return_buffer(self.buffer)
+        self.handle.lock.release()
+
+    def reserve(self, size_t size):
+        """Makes the bucket at least this large. No work on it may be unfinished."""
+        if size <= self.capacity:
+            return
+        if self.on_gpu:
+            if self.buffer is not None:
+                self.handle.gpu.return_buffer(self.buffer)
+            self.buffer, self.capacity = None, 0
+            self.buffer = self.handle.gpu.take_buffer(max(size, DEFAULT_BUCKET))
+            self.bucket, self.capacity = self.buffer
+            return
+        if self.host_memory is None or <size_t>len(self.host_memory) < size:
+            self.host_memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self.bucket, self.capacity = address_of(self.host_memory), len(self.host_memory)
+
+    cpdef int copy(self, size_t target, size_t source, size_t size) except -1:
+        """On a GPU, `wait` before touching host memory: this would wait with no time limit."""
+        if self.on_gpu:
+            return self.handle.gpu.copy(target, source, size, self.stream)
+        memmove(<void*>target, <void*>source, size)
+        return 0
+
+    def follow(self, stream):
+        """Puts later work after what `stream` holds now."""
+        if self.on_gpu and stream is not None:
+            self.handle.gpu.order(stream, self.stream)
+
+    def lead(self, stream):
+        """Puts later work on `stream` after ours."""
+        if self.on_gpu and stream is not None:
+            self.handle.gpu.order(self.stream, stream)
+
+    def move(self, Operation operation, size_t pointer, size_t size, int root, owner):
+        """A broadcast, send or recv in place. `owner` keeps the memory alive."""
+        self.issue(operation, pointer, pointer, size, root, owner)
+
+    cdef int issue(
+        self, Operation operation, size_t send, size_t recv, size_t size, int root, owner
+    ) except -1:
+        cdef Call call
+        call.operation, call.send, call.recv = operation, <char*>send, <char*>recv
+        call.count, call.type, call.op, call.root = size, UINT8, SUM, root
+        call.stream, call.on_stream = self.stream, self.on_gpu
+        return launch(self.handle, self.caller, &call, owner, self.host_memory, True)
+
+    def wait(self):
+        if self.on_gpu:
+            self.handle.work.note_from_any_device(self.stream, None, None)
+            self.handle.synchronize(Deadline(self.caller, self.handle.timeout))
+
+    cdef int download(self, size_t target, size_t size) except -1:
+        self.wait()
+        self.copy(target, self.bucket, size)
+        self.wait()
+        return 0
+
+    def all_gather(self, bytes own not None):
+        cdef size_t size = len(own), ranks = self.handle.size
+        everyone = bytearray(size * ranks)
+        self.reserve(size * ranks)
+        cdef size_t place = self.bucket + size * self.handle.rank
+        self.copy(place, address_of(own), size)
+        self.issue(ALL_GATHER, place, self.bucket, size, 0, None)
+        self.download(address_of(everyone), size * ranks)
+        return everyone
+
+    def broadcast(self, bytes own not None, size_t size, int root):
+        """The root's `own`, which has `size` bytes."""
+        cdef bint is_root = root == self.handle.rank
+        if is_root and <size_t>len(own) != size:
+            raise ValueError(f"{self.caller}: the message does not have {size} bytes")
+        message = own if is_root else bytearray(size)
+        cdef size_t start = address_of(message), done = 0, piece
+        if not self.on_gpu:
+            self.issue(BROADCAST, start, start, size, root, message)
+            return message
+        self.reserve(1)
+        while done < size:
+            piece = min(size - done, <size_t>DEFAULT_BUCKET)
+            if is_root:
+                self.copy(self.bucket, start + done, piece)
+            self.issue(BROADCAST, self.bucket, self.bucket, piece, root, None)
+            if is_root:
+                self.wait()
+            else:
+                self.download(start + done, piece)
+            done += piece
+        return message

@@ -1,0 +1,54 @@
+"""An array as plain facts about its memory, for Python code that moves bytes."""
+
+cimport cython
+
+from ._array_kind cimport HOST, NO_MEMORY, SOUND, Array, ArrayKind
+from ._arrays cimport kind_of
+from ._dtypes cimport DType, from_name
+
+from ._array_kind import Unreadable
+
+cdef dict dtype_names = {}
+
+
+def item_size(str dtype):
+    """In bytes, or 0 for a type that NCCL cannot carry."""
+    cdef const DType* found = from_name(dtype)
+    return 0 if found == NULL else found.itemsize
+
+
+@cython.final
+cdef class View:
+    """Raises TypeError for what is no array, and `Unreadable` for one that cannot be moved."""
+
+    cdef Array described
+    cdef readonly object array
+    cdef readonly ArrayKind kind
+    cdef readonly str dtype
+    cdef readonly tuple shape
+    cdef readonly size_t pointer, size, item_size  # the sizes are in bytes
+    cdef readonly int device
+    cdef readonly bint on_host, is_plain, has_memory, read_only
+
+    def __cinit__(self, x):
+        cdef Array* array = &self.described
+        self.array, self.kind = x, kind_of("view", "x", x)
+        self.kind.read(x, array)
+        if array.dtype == NULL:
+            raise Unreadable(f"has the type {self.kind.type_name(x)}, which NCCL cannot carry")
+        self.dtype = dtype_names.get(<size_t>array.dtype)
+        if self.dtype is None:
+            self.dtype = dtype_names[<size_t>array.dtype] = array.dtype.name.decode()
+        self.shape = self.kind.shape(x)
+        self.pointer, self.item_size = <size_t>array.data, array.dtype.itemsize
+        self.size = array.size * self.item_size
+        self.device, self.on_host = array.device, array.device == HOST
+        self.has_memory = not array.size or (array.data != NULL and array.flaw != NO_MEMORY)
+        self.is_plain, self.read_only = array.flaw == SOUND, array.read_only
+
+    def own_stream(self):
+        """The stream on which its library works on it, or None."""
+        cdef size_t stream = 0
+        if self.on_host or not self.kind.own_stream(self.array, &self.described, &stream):
+            return None
+        return stream

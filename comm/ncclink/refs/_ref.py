@@ -1,0 +1,183 @@
+"""`Ref`: a value that one process owns, and that others can name."""
+
+import itertools
+import os
+import secrets
+import threading
+import weakref
+from typing import Any, Self
+
+from .. import _adapters
+from .._arguments import show
+from .._errors import Error
+from . import _rpc
+from ._spec import Spec, describe
+
+_ABSENT = object()
+_serials = itertools.count()
+_process = secrets.token_hex(8)
+_lock = threading.Lock()
+# The references of this process that another may know of.
+_announced: "weakref.WeakValueDictionary[str, Ref]" = weakref.WeakValueDictionary()
+
+
+def _become_new_owner() -> None:
+    """A forked child owns its copies of the values, under identities of its own."""
+    global _process, _lock, _announced
+    _process, _lock = secrets.token_hex(8), threading.Lock()
+    _announced = weakref.WeakValueDictionary()
+
+
+os.register_at_fork(after_in_child=_become_new_owner)
+
+
+class Ref:
+    """A reference to `value`, which this process owns."""
+
+    __slots__ = ("__weakref__", "_id", "_owner", "_rref", "_slot", "_spec", "_value")
+    __module__ = "ncclink.refs"
+
+    def __init__(self, value: object) -> None:
+        self._value: Any = value
+        self._id = ""  # "process:serial", from when it is first announced
+        self._owner: int | None = None
+        self._slot: tuple[Any, str] | None = None  # where a module keeps the value
+        self._spec: Spec | None = None  # off the owner
+        self._rref: Any = None
+
+    def is_owner(self) -> bool:
+        return self._value is not _ABSENT
+
+    def owner(self) -> int | None:
+        """The owner's rank in the communicator, or RPC world, that last carried this reference."""
+        return self._owner
+
+    def local_value(self) -> Any:
+        """The very object, on the owner."""
+        if self._slot is not None and (current := self._slot[0].get(self._slot[1])) is not None:
+            self._value = current
+        if self._value is _ABSENT:
+            raise Error(
+                f"local_value: the owner of this value is rank {self._owner}; use refs.fetch, or "
+                "to_here() under torch RPC"
+            )
+        return self._value
+
+    @property
+    def shape(self) -> Any:
+        return self.local_value().shape if self.is_owner() else self._array("shape").shape
+
+    @property
+    def dtype(self) -> Any:
+        """As the owner's library has it, or its name where that library is missing."""
+        if self.is_owner():
+            return self.local_value().dtype
+        spec = self._array("dtype")
+        try:
+            return _adapters.hooks_of(spec.library or "numpy").dtype_named(spec.dtype)
+        except (ImportError, TypeError):
+            return spec.dtype
+
+    def _array(self, attribute: str) -> Spec:
+        if self._spec is None:
+            raise AttributeError(f"this reference is not to an array, so it has no {attribute}")
+        return self._spec
+
+    def to_here(self) -> Any:
+        """The value on the owner, and elsewhere a copy that comes through torch RPC."""
+        if self.is_owner():
+            return self.local_value()
+        rpc = _rpc.require("to_here")
+        if self._rref is not None:
+            return self._rref.to_here()
+        return rpc.rpc_sync(_rpc.find_worker(self._id, _is_of_this_process), _value_of, (self._id,))
+
+    def as_rref(self) -> Any:
+        """A `torch.distributed.rpc.RRef` to the value."""
+        rpc = _rpc.require("as_rref")
+        if self.is_owner():
+            return rpc.RRef(self.local_value())
+        if self._rref is not None:
+            return self._rref
+        return rpc.remote(_rpc.find_worker(self._id, _is_of_this_process), _value_of, (self._id,))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rpc = _rpc.running()
+        if rpc is None:
+            raise TypeError(
+                "a Ref can only be pickled by torch RPC, which is not initialised; use refs.share"
+            )
+        if not self.is_owner():
+            return _arrive, (self._id, self._owner, self._spec, self._rref)
+        # The RRef keeps the value alive for as long as any copy of this reference lives.
+        spec = describe(self.local_value())
+        return _arrive, (announce(self), rpc.get_worker_info().id, spec, self.as_rref())
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, _memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        if self.is_owner():
+            return f"<Ref to {show(self._value)}, owned here>"
+        return f"<Ref to {self._spec or 'a value'}, owned by rank {self._owner}>"
+
+
+def announce(ref: Ref) -> str:
+    """The identity by which other processes know `ref`."""
+    with _lock:
+        if ref.is_owner() and not _is_of_this_process(ref._id):
+            ref._id = f"{_process}:{next(_serials):08x}"
+            _announced[ref._id] = ref
+    return ref._id
+
+
+def _is_of_this_process(identity: str) -> bool:
+    return identity.startswith(_process)
+
+
+def announced(identity: str) -> Ref | None:
+    return _announced.get(identity)
+
+
+def remote_ref(identity: str, owner: int | None, spec: Spec | None) -> Ref:
+    ref = Ref(_ABSENT)
+    ref._id, ref._owner, ref._spec = identity, owner, spec
+    return ref
+
+
+def _value_of(identity: str) -> Any:
+    ref = announced(identity)
+    if ref is None:
+        raise Error("the owner has released this value")
+    return ref.local_value()
+
+
+def _arrive(identity: str, owner: int | None, spec: Spec | None, rref: Any) -> Ref:
+    if (own := announced(identity)) is not None:
+        return own
+    if rref is not None and rref.is_owner():
+        return Ref(rref.local_value())
+    ref = remote_ref(identity, owner, spec)
+    ref._rref = rref
+    return ref
+
+
+def of_module(model: object) -> dict[str, Ref]:
+    """A reference to each parameter and buffer, by name. Tied weights have one between them.
+
+    Each follows its attribute, so it still finds a buffer that the module has replaced.
+    """
+    slots = _adapters.ask("module_slots", model, True)
+    if slots is None:
+        raise TypeError(f"of_module: model must be a torch.nn.Module, not {show(model)}")
+    by_tensor: dict[int, Ref] = {}
+    named = {}
+    for name, (table, key) in slots.items():
+        if id(table[key]) not in by_tensor:
+            by_tensor[id(table[key])] = ref = Ref(table[key])
+            ref._slot = table, key
+        named[name] = by_tensor[id(table[key])]
+    return named

@@ -1,0 +1,129 @@
+"""`share` and `release`, and each communicator's record of what was shared on it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._arguments import integer, show
+from .._channel import Channel
+from .._communicator import Communicator, kept_by, open_handle
+from .._handle import Handle
+from ._meeting import Meeting, Problems
+from ._ref import Ref, announce, announced, remote_ref
+from ._spec import Spec, describe, read_spec
+
+Name = str | int
+Refs = Ref | Sequence[Ref] | Mapping[Any, Ref]
+
+
+class Entry(NamedTuple):
+    owner: int
+    spec: Spec | None  # as it was when shared
+    held: Ref | None  # on the owner
+
+
+class Shared:
+    """It lives until the communicator closes."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str, Entry] = {}
+        self.host_memory: object = None  # the bucket, whose pages are slow to fault in again
+
+
+def shared_on(comm: Communicator, handle: Handle) -> Shared:
+    shared: Shared = handle.kept.setdefault(comm, Shared())
+    if handle.closed:  # by another thread, a moment ago
+        handle.kept.clear()
+    return shared
+
+
+def by_name(refs: object) -> tuple[str, dict[Name, Ref]]:
+    """The form of `refs`, and each under its key or its position."""
+    if isinstance(refs, Ref):
+        return "one", {0: refs}
+    if isinstance(refs, Mapping):
+        form, named = "dict", dict(refs)
+    elif isinstance(refs, list | tuple):
+        form, named = "list", dict(enumerate(refs))
+    else:
+        raise TypeError(f"refs must be a Ref, or a list or dict of them, not {show(refs)}")
+    for name, ref in named.items():
+        if type(name) is not str and type(name) is not int:
+            raise TypeError(f"a key of refs must be a str or an int, not {show(name)}")
+        if not isinstance(ref, Ref):
+            raise TypeError(f"refs[{name!r}] must be a Ref, not {show(ref)}; wrap it in refs.Ref")
+    return form, named
+
+
+def in_form(form: str, named: dict[Name, Any]) -> Any:
+    return named if form == "dict" else list(named.values()) if form == "list" else named[0]
+
+
+def _offer(refs: object, shared: Shared, rank: int) -> dict[str, Any]:
+    form, named = by_name(refs)
+    values = {}
+    for name, ref in named.items():
+        identity = announce(ref)
+        if ref.is_owner():
+            values[identity] = rank, describe(ref.local_value())
+        elif identity in shared.entries:
+            values[identity] = shared.entries[identity][:2]
+        else:
+            raise ValueError(
+                f"refs[{name!r}] belongs to another process, and is not shared on this "
+                "communicator; let its owner share it"
+            )
+    return {"form": form, "names": [(n, ref._id) for n, ref in named.items()], "values": values}
+
+
+def _read_offer(sent: Any, size: int) -> tuple[str, dict[Name, str], dict[str, Entry]]:
+    form, names = sent["form"], dict(sent["names"])
+    entries = {
+        identity: Entry(integer("share", "owner", owner, 0, size - 1), read_spec(spec), None)
+        for identity, (owner, spec) in dict(sent["values"]).items()
+    }
+    keys_fit = all(type(name) in (str, int) for name in names)
+    form_fits = form in ("dict", "list") or (form == "one" and list(names) == [0])
+    if not (keys_fit and form_fits and set(names.values()) == set(entries)):
+        raise ValueError("its names do not match its values")
+    return form, names, entries
+
+
+def share(comm: Communicator, refs: Refs | None, root: int = 0) -> Any:
+    """Gives every rank the root's references, in the same form. No data moves."""
+    handle, problems, offer = open_handle(comm, "share"), Problems(), None
+    with Channel(handle, "share") as channel:
+        meeting, shared = Meeting(channel, handle, "share"), shared_on(comm, handle)
+        with problems.collected("share"):
+            cure = f"the communicator has {comm.size} ranks, so pass 0 to {comm.size - 1}"
+            root = integer("share", "root", root, 0, comm.size - 1, cure)
+            if root == comm.rank:
+                offer = _offer(refs, shared, comm.rank)
+        heard = meeting.hold(problems, root, offer)
+        if not heard.agreed:
+            raise meeting.refusal([f"the ranks pass different roots; this one passes {root}"])
+        form, names, entries = meeting.read(
+            root, lambda sent: _read_offer(sent, comm.size), heard.messages.get(root)
+        )
+        arrived = {}
+        for identity, (owner, spec, _) in entries.items():
+            own = announced(identity) if owner == comm.rank else None
+            shared.entries[identity] = Entry(owner, spec, own)
+            arrived[identity] = own or remote_ref(identity, owner, spec)
+            arrived[identity]._owner = owner
+    return in_form(form, {name: arrived[identity] for name, identity in names.items()})
+
+
+def release(comm: Communicator, refs: Refs | None = None) -> None:
+    """Ends this rank's hold on shared values; by default on all. It does not communicate."""
+    try:
+        named = None if refs is None else by_name(refs)[1]
+    except TypeError as error:
+        raise TypeError(f"release: {error}") from None
+    shared = kept_by(comm, "release")
+    if shared is None:
+        return
+    if named is None:
+        shared.entries.clear()
+    else:
+        for ref in named.values():
+            shared.entries.pop(ref._id, None)

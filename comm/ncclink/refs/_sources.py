@@ -1,0 +1,122 @@
+"""The owners' side of a fetch: what each value is now."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import _linker, _nccl
+from .._array_kind import Unreadable
+from .._communicator import Communicator
+from .._views import View
+from . import _plain
+from ._meeting import Problems
+from ._sharing import Entry, Name
+from ._spec import Spec, facts_of, read_spec
+
+
+def usable_view(x: object, comm: Communicator) -> View:
+    """Raises TypeError for what is no array, and `Unreadable` for one that cannot be moved."""
+    view = View(x)
+    if not view.has_memory:
+        raise Unreadable(
+            f"({type(x).__name__}) holds no memory of its own; for a sharded parameter (DTensor), "
+            "use a plain tensor, such as its full_tensor() or to_local()"
+        )
+    if not view.on_host:
+        if view.device >= 0 and view.device != comm.device:
+            raise Unreadable(f"is on device {view.device}, but the communicator on {comm.device}")
+        if view.size and _nccl.is_host() and not _linker.is_readable(view.pointer):
+            raise Unreadable("is in device memory, which the host library cannot use")
+    if not view.is_plain and view.kind.library is None:
+        raise Unreadable("is not contiguous; only torch, CuPy and NumPy arrays may be strided")
+    return view
+
+
+def place_of(view: View) -> object:
+    """Equal for two arrays that are the same values in the same memory, as tied weights are."""
+    if view.is_plain and view.size:
+        return view.pointer, view.dtype, view.shape
+    x = view.array
+    if not view.size or view.kind.library != "torch":
+        return id(x)
+    return view.pointer, view.dtype, view.shape, x.stride(), x.is_conj(), x.is_neg()
+
+
+class Sources:
+    """The values that this rank owns."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        identities: Mapping[Name, str],
+        entries: Mapping[str, Entry],
+        problems: Problems,
+    ) -> None:
+        self.objects: dict[str, Any] = {}
+        self.views: dict[str, View] = {}
+        self._changed: dict[str, object] = {}
+        self._plain: dict[str, object] = {}
+        self._same: dict[str, str] = {}
+        self.places: dict[object, str] = {}
+        for name, identity in identities.items():
+            entry = entries.get(identity)
+            if entry is None or entry.owner != comm.rank or identity in self.objects:
+                continue
+            if entry.held is None:
+                problems.add(f"refs[{name!r}] was released by its owner")
+                continue
+            value = self.objects[identity] = entry.held.local_value()
+            try:
+                view = self.views[identity] = usable_view(value, comm)
+            except Unreadable as problem:
+                problems.add(f"refs[{name!r}] {problem}", is_type_error=True)
+                continue
+            except TypeError:
+                self._add_plain(name, identity, value, problems)
+                continue
+            if (facts := facts_of(view)) != entry.spec:
+                self._changed[identity] = facts
+            if (first := self.places.setdefault(place_of(view), identity)) != identity:
+                self._same[identity] = first
+
+    def _add_plain(self, name: Name, identity: str, value: object, problems: Problems) -> None:
+        try:
+            self._plain[identity] = _plain.encode(value)
+        except _plain.NotPlain as found:
+            problems.add(
+                f"refs[{name!r}] holds {found}; only an array, or plain data (numbers, strings, "
+                "bytes, and lists and dicts of them), can be fetched",
+                is_type_error=True,
+            )
+
+    def news(self) -> object:
+        """What the others cannot know from when the values were shared. Usually nothing."""
+        parts = self._changed, self._plain, self._same
+        return parts if any(parts) else None
+
+
+class Values:
+    """What every rank knows about each value, once the owners have spoken."""
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        self.entries = entries
+        self.specs: dict[str, Spec] = {i: e.spec for i, e in entries.items() if e.spec is not None}
+        self.plain: dict[str, Any] = {}
+        self.same: dict[str, str] = {}  # from an array to the one that is moved in its place
+
+    def update(self, rank: int, news: Any) -> None:
+        """Raises for what makes no sense, as `Meeting.read` allows."""
+        changed, plain, same = map(dict, news)
+        for identity in (*changed, *plain, *same, *same.values()):
+            if self.entries[identity].owner != rank:
+                raise ValueError("it describes another rank's value")
+        for identity, sent in changed.items():
+            if (spec := read_spec(sent)) is None:
+                raise ValueError("it describes no array")
+            self.specs[identity] = spec
+        for identity, sent in plain.items():
+            self.plain[identity] = _plain.decode(sent)
+            self.specs.pop(identity, None)
+        for identity, first in same.items():
+            if first in same or self.specs[identity][:2] != self.specs[first][:2]:
+                raise ValueError("it ties arrays that differ")
+            self.same[identity] = first

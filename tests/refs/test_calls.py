@@ -1,0 +1,36 @@
+"""How a fetch uses NCCL and its streams."""
+
+import ctypes
+
+import pytest
+
+from ncclink import refs
+from tests.support.processes import DISGUISED, on_ranks
+
+
+@on_ranks(2, (DISGUISED,))
+def test_small_arrays_share_a_few_calls_and_large_ones_go_directly(comm):
+    import torch
+
+    from ncclink.refs._transfer import Transfer
+
+    moves, move = [], Transfer._move
+    Transfer._move = lambda self, *call: (moves.append(call[1:3]), move(self, *call))
+    own = [torch.empty(1024, device="cuda") for _ in range(2000)]
+    own.append(large := torch.empty(5 << 20, device="cuda"))
+    refs.fetch(comm, refs.share(comm, [refs.Ref(x) for x in own]), own)
+    assert [size for _, size in moves] == [2000 * 4096, 20 << 20]
+    assert moves[1][0] == large.data_ptr()
+
+
+@on_ranks(2, (DISGUISED,))
+def test_a_fetch_waits_for_the_arrays_stream_and_times_out_if_that_never_ends(comm):
+    import torch
+
+    other, stream = comm.split(0, timeout=2), torch.cuda.Stream()
+    ref = refs.share(other, refs.Ref(x := torch.empty(4, device="cuda")))
+    ctypes.CDLL(None).standin_stall(ctypes.c_void_p(stream.cuda_stream))
+    refs.fetch(other, ref, x)
+    with torch.cuda.stream(stream), pytest.raises(TimeoutError, match="may be partly updated"):
+        refs.fetch(other, ref, x)
+    other.abort()

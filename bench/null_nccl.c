@@ -27,3 +27,8 @@ SUCCEEDS(ncclGroupEnd) SUCCEEDS(ncclCommFinalize) SUCCEEDS(ncclCommAbort)
     int name(void) { return 5; }
 #include "absent.h"
 ABSENT(ncclCommInitAll) ABSENT(ncclCommSplit)
+ABSENT(ncclCommDeregister) ABSENT(ncclCommGetUniqueId) ABSENT(ncclCommGrow) ABSENT(ncclCommMemStats)
+ABSENT(ncclCommRegister) ABSENT(ncclCommResume) ABSENT(ncclCommRevoke) ABSENT(ncclCommShrink)
+ABSENT(ncclCommSuspend) ABSENT(ncclCommWindowDeregister) ABSENT(ncclCommWindowRegister)
+ABSENT(ncclMemAlloc) ABSENT(ncclMemFree) ABSENT(ncclRedOpCreatePreMulSum) ABSENT(ncclRedOpDestroy)
+ABSENT(ncclWinGetUserPtr)

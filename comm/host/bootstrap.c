@@ -221,6 +221,7 @@ ncclResult_t join(Comm *comm, Id id, const Comm *canceller) {
     ncclResult_t result = leads ? lead(&meeting, own) : follow(&meeting, own);
     close(own);
     if (result == ncclSuccess) {
+        comm->token = id.token;
         spent[spent_count++ % REMEMBERED_IDS] = ticket;
     } else if (comm->segment) {
         munmap(comm->segment, comm->segment_bytes);

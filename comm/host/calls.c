@@ -10,20 +10,28 @@ static ncclResult_t check_buffer(const char *name, const char *role, const void 
                                      "cannot use device memory", name, role, buffer);
 }
 
-static ncclResult_t check_call(Comm *comm, Signature call, const void *send, void *recv) {
-    Kind kind = call.kind;
-    const char *name = kind_name(kind);
+ncclResult_t check_running(Comm *comm, const char *caller) {
     TRY(comm_ready(comm));
-    if (!comm->segment || comm->finalized)
-        return fail(ncclInvalidUsage, "%s: the communicator is %s", name,
-                    comm->finalized ? "finalized" : "not initialised");
+    const char *state = comm->revoked ? "revoked" : comm->finalized ? "finalized"
+                        : !comm->segment ? "not initialised" : NULL;
+    if (state) return fail(ncclInvalidUsage, "%s: the communicator is %s", caller, state);
+    return comm->out_of_step ? repeat_failure(comm, ncclRemoteError) : ncclSuccess;
+}
+
+static ncclResult_t check_call(Task *task) {
+    Comm *comm = task->comm;
+    const void *send = task->send, *recv = task->recv;
+    Kind kind = task->call.kind;
+    const char *name = kind_name(kind);
+    TRY(check_running(comm, name));
+    if (comm->suspended) return fail(ncclInvalidUsage, "%s: the communicator is suspended", name);
+    TRY(find_factor(comm, name, &task->call, &task->factor));
+    Signature call = task->call;
     if (call.root < 0 || call.root >= comm->size)
         return fail(ncclInvalidArgument, "%s: rank %d is not among the %d ranks", name, call.root,
                     comm->size);
     if (call.type < 0 || call.type >= ncclNumTypes)
         return fail(ncclInvalidArgument, "%s: unknown type %d", name, call.type);
-    if (call.op < 0 || call.op >= ncclNumOps)
-        return fail(ncclInvalidArgument, "%s: unknown reduction %d", name, call.op);
     if (comm->size == 1 && call.op == ncclAvg && call.type >= ncclFloat8e4m3)
         return fail(ncclInvalidArgument, "%s: NCCL cannot average float8 on one rank", name);
     if (call.count == 0) return ncclSuccess;
@@ -40,16 +48,20 @@ static ncclResult_t check_call(Comm *comm, Signature call, const void *send, voi
 
 static ncclResult_t issue(Kind kind, const void *send, void *recv, size_t count, int type, int op,
                           int root, ncclComm_t handle) {
-    Signature call = {count, kind, type, op, root};
     Comm *comm;
     TRY(spoil_group(comm_acquire(handle, kind_name(kind), &comm)));
-    ncclResult_t result = spoil_group(comm_stick(comm, check_call(comm, call, send, recv)));
+    Task task = {.comm = comm, .call = {count, kind, type, op, root}, .send = send, .recv = recv};
+    ncclResult_t result = check_call(&task);
+    if (!comm->revoked) comm_stick(comm, result);
     bool collective = kind != SEND && kind != RECV;
-    if (result == ncclSuccess && (count > 0 || !collective)) {
+    if (spoil_group(result) == ncclSuccess && (count > 0 || !collective)) {
         comm->used = true;
-        /* Like NCCL, a lone rank copies at once, even inside a group. */
-        if (collective && comm->size == 1) memmove(recv, send, count * type_bytes(type));
-        else result = submit((Task){.comm = comm, .call = call, .send = send, .recv = recv});
+        if (collective && comm->size == 1) { /* like NCCL, at once, even inside a group */
+            memmove(recv, send, count * type_bytes(type));
+            if (task.factor.present) scale(recv, count, &task.factor);
+        } else {
+            result = submit(task);
+        }
     }
     comm_release(comm);
     return result;

@@ -31,7 +31,8 @@ static ncclResult_t check_agreement(Comm *comm, int side) {
     return ncclSuccess;
 }
 
-ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *recv) {
+ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *recv,
+                            const Factor *factor) {
     Kind kind = call.kind;
     bool is_root = comm->rank == call.root;
     bool from_root = kind == BROADCAST || kind == SCATTER;
@@ -49,8 +50,11 @@ ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *
         size_t bytes = block - done < piece ? block - done : piece;
         int side = ++comm->step & 1;
         char *slots = comm->slots + (size_t)side * ranks * SLOT_BYTES;
-        for (int i = 0; i < pieces; i++)
-            memcpy(slots + comm->rank * SLOT_BYTES + i * piece, send + i * block + done, bytes);
+        for (int i = 0; i < pieces; i++) {
+            char *slot = slots + comm->rank * SLOT_BYTES + i * piece;
+            memcpy(slot, send + i * block + done, bytes);
+            if (factor && factor->present) scale(slot, bytes / type_bytes(call.type), factor);
+        }
         self->calls[side] = call;
         self->step = comm->step;
         ring(comm);
@@ -70,4 +74,10 @@ ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *
         }
     }
     return ncclSuccess;
+}
+
+/* Returns once every rank has made a call of this kind. */
+ncclResult_t run_barrier(Comm *comm, Kind kind) {
+    char own = 0, all[MAX_RANKS];
+    return run_collective(comm, (Signature){1, kind, ncclUint8, ncclSum, 0}, &own, all, NULL);
 }

@@ -3,6 +3,7 @@
 #include "host.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <time.h>
 
@@ -39,7 +40,11 @@ static ncclResult_t run_tasks(Comm *comm, Task *tasks) {
         case INIT: TRY(run_init(task)); break;
         case SPLIT: TRY(run_split(task)); break;
         case FINALIZE: announce(comm, FINALIZED); break;
-        default: TRY(run_collective(comm, task->call, task->send, task->recv));
+        case SHRINK: TRY(run_shrink(task)); break;
+        case SUSPEND: case RESUME: TRY(run_suspend(comm, task->call.kind)); break;
+        case WINDOW: TRY(run_window(task)); break;
+        case NOTHING: break;
+        default: TRY(run_collective(comm, task->call, task->send, task->recv, &task->factor));
         }
     }
     return transfers ? run_transfers(comm, tasks) : ncclSuccess;
@@ -49,9 +54,9 @@ static ncclResult_t run_tasks(Comm *comm, Task *tasks) {
 static void finish(Batch *batch, ncclResult_t result) {
     Comm *comm = batch->comm;
     batch->result = result;
-    if (result != ncclSuccess) strcpy(comm->failure, thread_error());
-    comm->busy = false;
+    if (result != ncclSuccess) note_failure(comm);
     if (!comm->settings.blocking) comm->state = result;
+    comm->busy = false;
 }
 
 static void *run_batch(void *argument) {
@@ -67,7 +72,10 @@ static void *run_and_free_batch(void *batch) {
 }
 
 static bool claim(Batch *batch) {
-    if (!atomic_exchange(&batch->comm->busy, true)) return true;
+    Comm *comm = batch->comm;
+    /* A worker that has just published its result is about to let go. */
+    while (!comm->settings.blocking && comm->busy && comm->state != ncclInProgress) sched_yield();
+    if (!atomic_exchange(&comm->busy, true)) return true;
     batch->result = fail(ncclInvalidUsage, "two threads used one communicator at once");
     return false;
 }

@@ -50,6 +50,11 @@ ncclResult_t comm_acquire(ncclComm_t handle, const char *caller, Comm **found) {
 void comm_release(Comm *comm) {
     if (--comm->references) return;
     if (comm->segment) munmap(comm->segment, comm->segment_bytes);
+    while (comm->buffers) drop_record(&comm->buffers);
+    while (comm->windows) drop_record(&comm->windows);
+    while (comm->shrinks) drop_record(&comm->shrinks);
+    if (comm->family && --*comm->family == 0) free(comm->family);
+    free(comm->factors);
     free(comm);
 }
 
@@ -70,14 +75,32 @@ ncclResult_t comm_ready(Comm *comm) {
     if (state == ncclInProgress)
         return fail(ncclInvalidArgument, "the communicator's previous operation is still in "
                                          "progress; poll ncclCommGetAsyncError first");
-    return state == ncclSuccess ? state : fail(state, "%s", comm->failure);
+    return state == ncclSuccess ? state : repeat_failure(comm, state);
 }
 
 /* A nonblocking communicator keeps its error, even one about an argument. */
 ncclResult_t comm_stick(Comm *comm, ncclResult_t result) {
     if (result != ncclSuccess && !comm->settings.blocking) {
-        strcpy(comm->failure, thread_error());
+        note_failure(comm);
         comm->state = result;
     }
     return result;
+}
+
+Record **find_record(Record **list, uintptr_t key) {
+    while (*list && (*list)->key != key) list = &(*list)->next;
+    return list;
+}
+
+Record *add_record(Record **list, uintptr_t key) {
+    Record **link = find_record(list, key);
+    if (!*link && (*link = malloc(sizeof **link))) **link = (Record){.key = key};
+    if (*link) (*link)->count++;
+    return *link;
+}
+
+void drop_record(Record **link) {
+    Record *record = *link;
+    *link = record->next;
+    free(record);
 }

@@ -25,7 +25,7 @@
 
 typedef enum {
     ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER,
-    SEND, RECV, INIT, SPLIT, FINALIZE
+    SEND, RECV, INIT, SPLIT, FINALIZE, SHRINK, SUSPEND, RESUME, WINDOW, NOTHING
 } Kind;
 
 /* What ranks must agree on. It has no padding, so memcmp compares it. */
@@ -71,9 +71,25 @@ typedef struct {
 /* ---- One rank's own state ---- */
 
 typedef struct {
-    bool blocking, has_network;
+    bool blocking, has_network, split_share;
     int max_ctas;
 } Settings;
+
+/* The factor of a pre-multiplied sum: a copy, or the address where the collective finds it. */
+typedef struct {
+    bool present;
+    int type;
+    const void *address;
+    char value[8];
+} Factor;
+
+/* A registered buffer or window, or a count of the shrinks with one set of ranks. */
+typedef struct Record {
+    struct Record *next;
+    uintptr_t key;
+    size_t size;
+    int count;
+} Record;
 
 typedef struct Comm {
     struct Comm *next;
@@ -87,12 +103,18 @@ typedef struct Comm {
     char *slots, *rings;
     size_t segment_bytes, chunk_bytes;
     uint64_t step;
+    uint64_t token; /* of its id, from which its ranks derive the ids of children */
+    unsigned grows;
 
     _Atomic int state; /* what ncclCommGetAsyncError reports */
-    _Atomic bool busy, cancelled;
-    bool used, finalized;
-    double timeout;
-    char failure[MESSAGE_BYTES];
+    _Atomic bool busy, cancelled, stopping, out_of_step, suspended;
+    bool used, finalized, revoked;
+    _Atomic double timeout;
+    char failure[MESSAGE_BYTES]; /* only through note_failure and repeat_failure */
+    _Atomic int *family;         /* how many share resources, or NULL */
+    Record *buffers, *windows, *shrinks;
+    Factor *factors;
+    size_t factor_count;
 } Comm;
 
 typedef struct {
@@ -105,15 +127,19 @@ typedef struct Task {
     Comm *comm;
     Signature call;
     union {
-        struct { const char *send; char *recv; size_t done; bool posted, matched; };
+        struct { const char *send; char *recv; size_t done; bool posted, matched; Factor factor; };
         struct { Id id; int rank, size; };
-        struct { int color, key; Settings settings; ncclComm_t *child; };
+        struct { int color, key; Settings settings; ncclComm_t *child; uint64_t excluded[MAX_RANKS / 64]; };
+        struct { uintptr_t window_start; Record **window_out; };
     };
 } Task;
 
 /* errors.c */
 ncclResult_t fail(ncclResult_t result, const char *format, ...)
     __attribute__((format(printf, 2, 3)));
+void note_failure(Comm *comm); /* keeps this thread's latest text */
+ncclResult_t repeat_failure(Comm *comm, ncclResult_t result);
+ncclResult_t require(const void *pointer, const char *what);
 const char *thread_error(void);
 const char *kind_name(int kind);
 const char *describe_call(const Signature *call, char text[static 128]);
@@ -128,6 +154,18 @@ void comm_release(Comm *comm);
 void comm_retire(Comm *comm);
 ncclResult_t comm_ready(Comm *comm);
 ncclResult_t comm_stick(Comm *comm, ncclResult_t result);
+
+Record **find_record(Record **list, uintptr_t key);
+Record *add_record(Record **list, uintptr_t key); /* or counts it once more; NULL without memory */
+void drop_record(Record **link);
+
+/* The body of an entry point: evaluates `expression` with `comm` held. */
+#define WITH_COMM(name, expression)         \
+    Comm *comm;                             \
+    TRY(comm_acquire(handle, name, &comm)); \
+    ncclResult_t result = (expression);     \
+    comm_release(comm);                     \
+    return result
 
 /* bootstrap.c */
 ncclResult_t make_id(Id *id);
@@ -150,12 +188,26 @@ ncclResult_t await(Comm *comm, Condition condition);
 size_t type_bytes(int type);
 void reduce_slots(char *out, const char *first, size_t stride, int ranks, size_t count, int type,
                   int op);
+void scale(char *data, size_t count, const Factor *factor);
 
-/* collectives.c, transfers.c, lifecycle.c */
-ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *recv);
+/* factors.c */
+ncclResult_t find_factor(Comm *comm, const char *caller, Signature *call, Factor *factor);
+
+/* calls.c */
+ncclResult_t check_running(Comm *comm, const char *caller);
+
+/* collectives.c, transfers.c, lifecycle.c, children.c, pausing.c, memory.c */
+ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *recv,
+                            const Factor *factor);
+ncclResult_t run_barrier(Comm *comm, Kind kind);
 ncclResult_t run_transfers(Comm *comm, Task *tasks);
 ncclResult_t run_init(Task *task);
+ncclResult_t start_init(ncclComm_t *out, int size, Id id, int rank, Settings settings, int device);
+int current_device(void);
 ncclResult_t run_split(Task *task);
+ncclResult_t run_shrink(Task *task);
+ncclResult_t run_suspend(Comm *comm, Kind kind);
+ncclResult_t run_window(Task *task);
 
 /* group.c */
 EXPORT ncclResult_t ncclGroupStart(void);

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 /* A program that uses CUDA expects its current device back. The driver is never loaded here. */
-static int current_device(void) {
+int current_device(void) {
     int device = 0;
     void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
     if (!driver) return 0;
@@ -13,10 +13,6 @@ static int current_device(void) {
     if (!get_device || get_device(&device) != 0) device = 0;
     dlclose(driver);
     return device;
-}
-
-static ncclResult_t require(const void *pointer, const char *what) {
-    return pointer ? ncclSuccess : fail(ncclInvalidArgument, "%s is NULL", what);
 }
 
 EXPORT ncclResult_t ncclGetUniqueId(ncclUniqueId *out) {
@@ -47,15 +43,11 @@ static ncclResult_t check_init(ncclComm_t *out, int size, int rank) {
     return ncclSuccess;
 }
 
-static ncclResult_t init(ncclComm_t *out, int size, const ncclUniqueId *id, int rank,
-                         const ncclConfig_t *config, int device) {
-    Settings settings;
+ncclResult_t start_init(ncclComm_t *out, int size, Id id, int rank, Settings settings, int device) {
     TRY(spoil_group(check_init(out, size, rank)));
-    TRY(spoil_group(read_settings(config, &settings)));
     Comm *comm = comm_new(settings, device);
     if (!comm) return spoil_group(fail(ncclSystemError, "out of memory"));
-    Task task = {.comm = comm, .call.kind = INIT, .rank = rank, .size = size};
-    memcpy(&task.id, id, sizeof task.id);
+    Task task = {.comm = comm, .call.kind = INIT, .id = id, .rank = rank, .size = size};
     *out = comm->handle;
     ncclResult_t result = submit(task);
     if (result == ncclInvalidArgument) {
@@ -64,6 +56,16 @@ static ncclResult_t init(ncclComm_t *out, int size, const ncclUniqueId *id, int 
     }
     comm_release(comm);
     return result;
+}
+
+static ncclResult_t init(ncclComm_t *out, int size, const ncclUniqueId *given, int rank,
+                         const ncclConfig_t *config, int device) {
+    Settings settings;
+    Id id;
+    TRY(spoil_group(check_init(out, size, rank)));
+    TRY(spoil_group(read_settings(config, &settings)));
+    memcpy(&id, given, sizeof id);
+    return start_init(out, size, id, rank, settings, device);
 }
 
 /* The calls that take no config wait even where NCCL_COMM_BLOCKING makes the result nonblocking. */
@@ -109,56 +111,6 @@ EXPORT ncclResult_t ncclCommInitAll(ncclComm_t *out, int count, const int *devic
     return ncclSuccess;
 }
 
-ncclResult_t run_split(Task *task) {
-    Comm *parent = task->comm;
-    struct Wish { int color, key; Id id; } own = {task->color, task->key, {0}}, all[MAX_RANKS];
-    TRY(make_id(&own.id));
-    TRY(run_collective(parent, (Signature){sizeof own, SPLIT, ncclUint8, ncclSum, 0},
-                       (const char *)&own, (char *)all));
-    if (own.color == NCCL_NO_COLOR) return ncclSuccess;
-
-    Comm *child = comm_new(task->settings, parent->device);
-    if (!child) return fail(ncclSystemError, "out of memory");
-    child->timeout = parent->timeout;
-    int leader = -1;
-    for (int peer = 0; peer < parent->size; peer++) {
-        if (all[peer].color != own.color) continue;
-        child->size++;
-        child->rank += all[peer].key < own.key || (all[peer].key == own.key && peer < parent->rank);
-        if (leader < 0 || all[peer].key < all[leader].key) leader = peer;
-    }
-    ncclResult_t result = join(child, all[leader].id, parent);
-    *task->child = child->handle;
-    comm_release(child);
-    return result;
-}
-
-static ncclResult_t split(Comm *parent, int color, int key, ncclComm_t *out,
-                          const ncclConfig_t *config) {
-    Task task = {.comm = parent, .call.kind = SPLIT, .color = color, .key = key,
-                 .settings = parent->settings, .child = out};
-    TRY(require(out, "the address for the communicator"));
-    TRY(comm_ready(parent));
-    if (!parent->segment) return fail(ncclInvalidUsage, "the parent is not initialised");
-    *out = NULL;
-    if (config && color != NCCL_NO_COLOR) TRY(read_settings(config, &task.settings));
-    ncclResult_t result = submit(task);
-    return result == ncclInProgress ? ncclSuccess : result; /* NCCL's answer while it runs */
-}
-
-/* The body of an entry point: evaluates `expression` with `comm` held. */
-#define WITH_COMM(name, expression)         \
-    Comm *comm;                             \
-    TRY(comm_acquire(handle, name, &comm)); \
-    ncclResult_t result = (expression);     \
-    comm_release(comm);                     \
-    return result
-
-EXPORT ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t *out,
-                                  ncclConfig_t *config) {
-    WITH_COMM("CommSplit", spoil_group(split(comm, color, key, out, config)));
-}
-
 /* ---- Queries ---- */
 
 static ncclResult_t answer(Comm *comm, const int *value, int *out) {
@@ -171,7 +123,7 @@ static ncclResult_t answer(Comm *comm, const int *value, int *out) {
 static ncclResult_t report_state(Comm *comm, ncclResult_t *out) {
     TRY(require(out, "the address for the answer"));
     *out = comm->state;
-    if (*out != ncclSuccess && *out != ncclInProgress) fail(*out, "%s", comm->failure);
+    if (*out != ncclSuccess && *out != ncclInProgress) repeat_failure(comm, *out);
     return ncclSuccess;
 }
 
@@ -226,7 +178,7 @@ static ncclResult_t destroy(Comm *comm) {
         ncclGroupStart(); /* NCCL leaves its own group open here, and programs must cope */
         return ready;
     }
-    if (comm->used && ready == ncclSuccess) {
+    if (comm->used && !comm->revoked && !comm->out_of_step && ready == ncclSuccess) {
         /* NCCL waits for the other processes too, so an order that deadlocks there does here. */
         announce(comm, FINALIZED);
         await(comm, (Condition){others_have_finished, NULL, NULL});

@@ -130,3 +130,30 @@ void reduce_slots(char *out, const char *first, size_t stride, int ranks, size_t
         reducer(out + offset, first + offset, stride, ranks, left < BLOCK ? left : BLOCK, op);
     }
 }
+
+#define SCALE(type, Stored, Wrapping, LOAD, STORE)               \
+    case type:                                                   \
+        for (size_t i = 0; i < count; i++) {                     \
+            Stored item, by;                                     \
+            memcpy(&item, data + i * sizeof item, sizeof item);  \
+            memcpy(&by, value, sizeof by);                       \
+            Wrapping product = (Wrapping)LOAD(item) * LOAD(by);  \
+            item = STORE(product);                               \
+            memcpy(data + i * sizeof item, &item, sizeof item);  \
+        }                                                        \
+        break;
+
+void scale(char *data, size_t count, const Factor *factor) {
+    const void *value = factor->address ? factor->address : factor->value;
+    switch (factor->type) {
+    case ncclInt8: SCALE(ncclUint8, uint8_t, unsigned, SAME, SAME)
+    case ncclInt32: SCALE(ncclUint32, uint32_t, uint32_t, SAME, SAME)
+    case ncclInt64: SCALE(ncclUint64, uint64_t, uint64_t, SAME, SAME)
+    SCALE(ncclFloat16, uint16_t, float, LOAD_F16, STORE_F16)
+    SCALE(ncclFloat32, float, float, SAME, SAME)
+    SCALE(ncclFloat64, double, double, SAME, SAME)
+    SCALE(ncclBfloat16, uint16_t, float, LOAD_BF16, STORE_BF16)
+    SCALE(ncclFloat8e4m3, uint8_t, float, LOAD_E4M3, STORE_E4M3)
+    SCALE(ncclFloat8e5m2, uint8_t, float, LOAD_E5M2, STORE_E5M2)
+    }
+}

@@ -72,6 +72,7 @@ ncclResult_t read_settings(const ncclConfig_t *given, Settings *settings) {
     *settings = (Settings){
         .blocking = forced ? forced_blocking : config.blocking != 0,
         .has_network = !network || strcasecmp(network, "Socket") == 0,
+        .split_share = config.splitShare == 1,
         .max_ctas = limited ? config.maxCTAs : MAX_CHANNELS,
     };
     return ncclSuccess;

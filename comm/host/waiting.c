@@ -84,13 +84,14 @@ static const char *find_lost_peer(Comm *comm, Condition condition, int *lost) {
         *lost = peer;
         if (presence == ACTIVE) return "has exited or died";
         if (presence != FAILED) return "has destroyed or aborted its communicator";
-        fate = "has given up after an error";
+        fate = "has given up after an error, or revoked its communicator";
     }
     return fate;
 }
 
 static ncclResult_t reason_to_stop(Comm *comm, Condition condition, double waited) {
     if (comm->cancelled) return fail(ncclInvalidUsage, "the communicator was aborted");
+    if (comm->stopping) return fail(ncclInvalidUsage, "the communicator was revoked");
     if (interrupted()) return fail(ncclSystemError, "interrupted while waiting for a peer");
     int peer = 0;
     const char *fate = find_lost_peer(comm, condition, &peer);
@@ -128,8 +129,8 @@ ncclResult_t await(Comm *comm, Condition condition) {
     }
     segment->sleepers--;
     if (result != ncclSuccess) {
-        /* The ranks are out of step from here on. */
-        strcpy(comm->failure, thread_error());
+        note_failure(comm);
+        comm->out_of_step = true;
         if (comm->settings.blocking) comm->state = result;
         announce(comm, FAILED);
     }
@@ -152,5 +153,13 @@ EXPORT void ncclinkHostCancel(ncclComm_t handle) {
     Comm *comm;
     if (comm_acquire(handle, "Cancel", &comm) != ncclSuccess) return;
     comm->cancelled = true;
+    comm_release(comm);
+}
+
+/* Ends the call that is waiting, so that a revoke or a shrink can follow. */
+EXPORT void ncclinkHostStop(ncclComm_t handle) {
+    Comm *comm;
+    if (comm_acquire(handle, "Stop", &comm) != ncclSuccess) return;
+    comm->stopping = true;
     comm_release(comm);
 }

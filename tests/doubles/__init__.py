@@ -14,7 +14,7 @@ HEADERS = ROOT / "comm" / "host"
 
 def build(source, name, *flags):
     """Compiles one C file into a library called `name`, once for each version of the inputs."""
-    inputs = [Path(source), *sorted(HEADERS.glob("*.[ch]"))]
+    inputs = [Path(source), *sorted(HEADERS.glob("*.[ch]")), *sorted(FOLDER.glob("*.h"))]
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + repr(flags).encode())
     library = ROOT / "build" / "doubles" / digest.hexdigest()[:16] / name
     if not library.exists():

@@ -18,6 +18,7 @@ class Cuda:
     __slots__ = ("library",)
     compute_major = _variable(ctypes.c_int, "standin_compute_major")
     events_created = _variable(ctypes.c_long, "standin_events_created")
+    forbidden_in_capture = _variable(ctypes.c_long, "standin_forbidden_in_capture")
     stream_waits = _variable(ctypes.c_long, "standin_stream_waits")
 
     def __init__(self):
@@ -77,6 +78,8 @@ class Unkind:
     __slots__ = ("cuda", "library")
     peer_absent = _variable(ctypes.c_int, "unkind_peer_absent")
     peer_dead = _variable(ctypes.c_int, "unkind_peer_dead")
+    graph_alive = _variable(ctypes.c_int, "unkind_graph_alive")
+    _calls_until_failure = _variable(ctypes.c_int, "unkind_calls_until_failure")
     async_error = _variable(ctypes.c_int, "unkind_async_error")
     _failure_code = _variable(ctypes.c_int, "unkind_failure_code")
     _failing_call = _variable(ctypes.c_char * 64, "unkind_failing_call")
@@ -95,6 +98,15 @@ class Unkind:
 
     def fail_next(self, name, code=2):
         self._failure_code, self._failing_call = code, name.encode()
+
+    def fail_call_number(self, number, code=2):
+        """Returns how many calls an earlier order still had to wait for."""
+        left, self._failure_code, self._calls_until_failure = (
+            self._calls_until_failure,
+            code,
+            number,
+        )
+        return left
 
     def calls(self, *names):
         """The recorded calls with these names, or all of them."""

@@ -19,13 +19,15 @@ typedef struct Block { struct Block *next; char *start; size_t size; int device;
 
 /* Tests read and write these. */
 int standin_compute_major = 9;
-long standin_events_created, standin_stream_waits;
+long standin_events_created, standin_stream_waits, standin_forbidden_in_capture;
 
 static _Atomic long epoch = 1; /* what stalled in an earlier epoch has completed */
 static Stream default_streams[MAX_DEVICES];
 static _Thread_local Stream per_thread_stream;
 static char contexts[MAX_DEVICES];
 static _Thread_local char *context;
+static _Atomic int captures;
+static _Thread_local int capture_mode; /* 0 is global, and 2 relaxed */
 static Block *blocks;
 static pthread_mutex_t blocks_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -48,7 +50,15 @@ static Stream *resolve(Stream *stream) {
 
 void standin_stall(Stream *stream) { resolve(stream)->stalled_in = epoch; }
 void standin_complete_all(void) { epoch++; }
-void standin_set_capturing(Stream *stream, int on) { resolve(stream)->capturing = on; }
+int standin_is_capturing(Stream *stream) { return resolve(stream)->capturing; }
+
+void standin_set_capturing(Stream *stream, int on) {
+    captures += on - resolve(stream)->capturing;
+    resolve(stream)->capturing = on;
+}
+
+/* For a call that would invalidate a capture in any thread. */
+static void unsafe_in_capture(void) { standin_forbidden_in_capture += captures && capture_mode != 2; }
 
 /* ---- Driver ---- */
 
@@ -61,6 +71,9 @@ int cuCtxSetCurrent(char *next) { return context = next, OK; }
 int cuCtxGetDevice(int *device) { return context ? (*device = current(), OK) : NO_CONTEXT; }
 
 int cuDeviceGet(int *device, int index) { return *device = index, OK; }
+
+int cuDeviceGetName(char *name) { return strcpy(name, "CUDA stand-in"), OK; }
+int cuDeviceTotalMem_v2(size_t *bytes) { return *bytes = 1ul << 34, OK; }
 
 int cuGetProcAddress_v2(const char *name, void **function) {
     return *function = dlsym(RTLD_DEFAULT, name), OK;
@@ -92,7 +105,7 @@ static int create_event(Event **out) {
 
 static int allocate(char **out, size_t size) {
     Block *block = malloc(sizeof *block);
-    *out = aligned_alloc(512, (size + 511) / 512 * 512);
+    *out = aligned_alloc(4096, (size + 4095) / 4096 * 4096);
     pthread_mutex_lock(&blocks_lock);
     *block = (Block){blocks, *out, size, current()};
     blocks = block;
@@ -103,7 +116,19 @@ static int allocate(char **out, size_t size) {
 /* Unlike the runtime, the driver never picks a context by itself. */
 int cuStreamCreate(Stream **out) { return context ? create_stream(out) : NO_CONTEXT; }
 int cuEventCreate(Event **out) { return context ? create_event(out) : NO_CONTEXT; }
-int cuMemAlloc_v2(char **out, size_t size) { return context ? allocate(out, size) : NO_CONTEXT; }
+int cuMemAlloc_v2(char **out, size_t size) {
+    return unsafe_in_capture(), context ? allocate(out, size) : NO_CONTEXT;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int previous = capture_mode;
+    return capture_mode = *mode, *mode = previous, OK;
+}
+
+int cuCtxSynchronize(void) {
+    while (resolve(NULL)->stalled_in == epoch) usleep(1000);
+    return OK;
+}
 
 int cuEventRecord(Event *event, Stream *given) {
     Stream *stream = resolve(given);
@@ -113,11 +138,13 @@ int cuEventRecord(Event *event, Stream *given) {
 }
 
 int cuEventQuery(Event *event) {
+    unsafe_in_capture();
     return event->captured ? CAPTURED_EVENT : event->stalled_in == epoch ? NOT_READY : OK;
 }
 
 int cuStreamWaitEvent(Stream *stream, Event *event) {
     standin_stream_waits++;
+    standin_forbidden_in_capture += event->captured != resolve(stream)->capturing;
     if (event->stalled_in == epoch) standin_stall(stream);
     return OK;
 }
@@ -164,7 +191,7 @@ SAME_AS(cudaPeekAtLastError, succeed)
 SAME_AS(cudaLaunchKernel, succeed)
 SAME_AS(__cudaLaunchKernel, succeed)
 SAME_AS(__cudaGetKernel, succeed)
-SAME_AS(cudaThreadExchangeStreamCaptureMode, succeed)
+SAME_AS(cudaThreadExchangeStreamCaptureMode, cuThreadExchangeStreamCaptureMode)
 SAME_AS(cudaDeviceSynchronize, succeed)
 
 int cudaGetDevice(int *device) { return *device = current(), OK; }

@@ -14,17 +14,22 @@
 
 int cudaGetDevice(int *device);
 int cudaSetDevice(int device);
-void standin_stall(void *stream);
+int cudaMalloc(void **memory, size_t size), cudaFree(void *memory);
+void standin_stall(void *stream), standin_complete_all(void);
+int standin_is_capturing(void *stream);
 
 /* Tests set these. */
 _Atomic int unkind_peer_absent; /* init, split, destroy and collectives wait inside NCCL */
 _Atomic int unkind_peer_dead;   /* collectives succeed, and their stream never completes */
+_Atomic int unkind_graph_alive; /* a capture sets it; finalize and abort then wait for it */
+_Atomic int unkind_calls_until_failure; /* that call fails, whichever it is */
 _Atomic int unkind_async_error;
 _Atomic int unkind_failure_code;
 char unkind_failing_call[64];
 
 struct ncclComm {
     int alive, size, rank, device, blocking, sticky, finalized, shares, has_net_name;
+    int revoked, suspended, captured, whole, registrations, reductions;
     _Atomic int users, polls_left;
     int has_launch;
     void *stream;
@@ -35,9 +40,18 @@ static struct ncclComm pool[64];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char log_text[1 << 22], last_error[256];
 static size_t log_length;
+static _Atomic int open_groups; /* in all threads */
 static _Thread_local struct { int depth, stray, error, count; ncclComm_t comms[256]; } group;
 
 const char *unkind_log(void) { return log_text; }
+int unkind_open_groups(void) { return open_groups; }
+
+int unkind_live_handles(void) {
+    int count = 0;
+    for (int i = 0; i < 64; i++) count += pool[i].alive;
+    return count;
+}
+
 void unkind_clear_log(void) { memset(log_text, 0, log_length), log_length = 0; }
 
 __attribute__((format(printf, 1, 2))) static void record(const char *format, ...) {
@@ -64,7 +78,8 @@ static int version(void) {
 }
 
 static int injected(const char *name) {
-    if (strcmp(name, unkind_failing_call) != 0) return ncclSuccess;
+    int is_due = unkind_calls_until_failure && --unkind_calls_until_failure == 0;
+    if (!is_due && strcmp(name, unkind_failing_call) != 0) return ncclSuccess;
     unkind_failing_call[0] = 0;
     sprintf(last_error, "injected failure in %s", name);
     return unkind_failure_code;
@@ -80,9 +95,16 @@ static void use_idle(ncclComm_t comm, const char *name) {
     forbid(comm->polls_left, name, "the previous call is still in progress");
 }
 
+/* The ranks that a shrink has kept are all alive. */
+static int misses_peer(ncclComm_t comm) { return unkind_peer_absent && comm->size > 1 && !comm->whole; }
+
+static void wait_for_graphs(ncclComm_t comm) {
+    while (comm->captured && unkind_graph_alive) usleep(1000);
+}
+
 static void wait_for_peer(ncclComm_t comm) {
     comm->users++;
-    while (unkind_peer_absent && comm->size > 1) usleep(1000);
+    while (misses_peer(comm)) usleep(1000);
     comm->users--;
 }
 
@@ -115,7 +137,7 @@ static void complete(ncclComm_t comm) {
         record("launch comm=%p stream=%p", (void *)comm, comm->stream);
         cudaGetDevice(&before);
         if (before != comm->device) cudaSetDevice(comm->device);
-        if (unkind_peer_dead) standin_stall(comm->stream);
+        if (unkind_peer_dead && !comm->whole) standin_stall(comm->stream);
         if (before != comm->device) cudaSetDevice(before);
     }
     comm->slot = NULL;
@@ -154,7 +176,7 @@ int ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, int rank,
            comm->device, hex(&id, sizeof id, id_text),
            hex(config, config ? config->size : 0, config_text));
     int failure = injected("Init");
-    if (failure) return group.stray = ++group.depth, failure; /* leaves a handle, and its own group open */
+    if (failure) return open_groups++, group.stray = ++group.depth, failure; /* and a handle */
     return start(comm);
 }
 
@@ -164,7 +186,8 @@ int ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int rank) {
 
 int ncclCommInitRankScalable(ncclComm_t *out, int size, int rank, int count, ncclUniqueId *ids,
                              ncclConfig_t *config) {
-    return (void)count, *out = NULL, ncclCommInitRankConfig(out, size, ids[0], rank, config);
+    record("InitScalable count=%d", count);
+    return *out = NULL, ncclCommInitRankConfig(out, size, ids[0], rank, config);
 }
 
 int ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *out, ncclConfig_t *config) {
@@ -186,8 +209,7 @@ int ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *out, ncclConf
 
 int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
     use(comm, "GetAsyncError");
-    int held_up = unkind_peer_absent && comm->size > 1;
-    if (comm->polls_left && !held_up && --comm->polls_left == 0) complete(comm);
+    if (comm->polls_left && !misses_peer(comm) && --comm->polls_left == 0) complete(comm);
     *state = comm->polls_left ? ncclInProgress : comm->sticky ? comm->sticky : unkind_async_error;
     return ncclSuccess;
 }
@@ -203,7 +225,9 @@ QUERY(CommCount, size) QUERY(CommUserRank, rank) QUERY(CommCuDevice, device)
 int ncclCommFinalize(ncclComm_t comm) {
     use_idle(comm, "Finalize");
     record("Finalize comm=%p", (void *)comm);
-    forbid(comm->finalized++, "Finalize", "called twice");
+    forbid(comm->finalized++, "Finalize", "called twice, or after a revoke");
+    forbid(comm->suspended, "Finalize", "the communicator is suspended");
+    wait_for_graphs(comm);
     int failure = injected("Finalize");
     return failure ? failure : comm->blocking ? ncclSuccess : start(comm);
 }
@@ -212,7 +236,7 @@ int ncclCommDestroy(ncclComm_t comm) {
     use_idle(comm, "Destroy");
     record("Destroy comm=%p", (void *)comm);
     int failure = comm->sticky ? comm->sticky : injected("Destroy");
-    if (failure) return group.stray = ++group.depth, failure; /* frees nothing, and leaves its group open */
+    if (failure) return open_groups++, group.stray = ++group.depth, failure; /* frees nothing */
     wait_for_peer(comm);
     return comm->alive = 0, ncclSuccess;
 }
@@ -222,15 +246,17 @@ int ncclCommAbort(ncclComm_t comm) {
     forbid(comm->users, "Abort", "another thread is inside NCCL on this communicator");
     forbid(group.stray, "Abort", "a failed call left its group open, so this would only be queued");
     record("Abort comm=%p", (void *)comm);
+    wait_for_graphs(comm);
     if (comm->slot) *comm->slot = comm->child;
     return comm->alive = 0, ncclSuccess;
 }
 
-int ncclGroupStart(void) { return record("GroupStart"), group.depth++, ncclSuccess; }
+int ncclGroupStart(void) { return record("GroupStart"), open_groups++, group.depth++, ncclSuccess; }
 
 int ncclGroupEnd(void) {
     if (!group.depth) return strcpy(last_error, "not in a group call"), ncclInvalidUsage;
     record("GroupEnd");
+    open_groups--;
     if (--group.depth) return ncclSuccess;
     int error = group.error ? group.error : injected("GroupEnd"), result = error;
     for (int i = 0; i < group.count; i++) {
@@ -250,6 +276,8 @@ static int issue(const char *name, int since, const void *send, void *recv, size
     use_idle(comm, name);
     forbid(version() < since, name, "this version does not have the function");
     forbid(type >= (version() < 22403 ? ncclFloat8e4m3 : ncclNumTypes), name, "unknown type");
+    forbid(comm->revoked || comm->suspended, name, "the communicator is revoked or suspended");
+    if (standin_is_capturing(stream)) comm->captured = unkind_graph_alive = 1;
     forbid(root < 0 || root >= comm->size, name, "the root is out of range");
     cudaGetDevice(&device);
     record("%s comm=%p send=0x%lx recv=0x%lx count=%zu type=%d op=%d root=%d stream=0x%lx device=%d",
@@ -285,25 +313,16 @@ DEFINE(Scatter, 22803, (BUFFERS, int root, ON), send, recv, 0, root)
 DEFINE(Send, 0, (const void *send, size_t count, int type, int peer, ON), send, NULL, 0, peer)
 DEFINE(Recv, 0, (void *recv, size_t count, int type, int peer, ON), NULL, recv, 0, peer)
 
-int ncclCommRegister(ncclComm_t comm, void *buffer, size_t size, void **handle) {
-    use_idle(comm, "Register");
-    return record("Register comm=%p size=%zu", (void *)comm, size), *handle = buffer, ncclSuccess;
-}
-
-int ncclCommDeregister(ncclComm_t comm) {
-    return use_idle(comm, "Deregister"), record("Deregister comm=%p", (void *)comm), ncclSuccess;
-}
+#include "unkind_newer.h"
 
 int ncclSignal(int peer, int index, int context, unsigned flags, ON) {
     return (void)index, (void)context, (void)flags,
            issue("Signal", 22902, NULL, NULL, 0, 0, 0, peer, comm, stream);
 }
 
-/* The list below has these too, so its definitions of them go under other names. */
-#define ncclCommRegister unused_register
-#define ncclCommDeregister unused_deregister
+/* The list below has this too, so its definition goes under another name. */
 #define ncclSignal unused_signal
 #define ABSENT(name) \
     int name(void) { return record(#name), ncclInvalidUsage; }
 #include "absent.h"
-ABSENT(ncclCommInitAll)
+ABSENT(ncclCommInitAll) ABSENT(ncclWinGetUserPtr)

@@ -26,7 +26,7 @@ def test_every_function_of_nccl_is_defined_and_nothing_else_is_exported():
 
 @through_c(1)
 def test_a_function_that_it_lacks_returns_an_error_with_its_name(api):
-    for name in ("CommRegister", "MemAlloc", "RedOpCreatePreMulSum", "DevCommCreate"):
+    for name in ("PutSignal", "AllReduceConfig", "DevCommCreate"):
         assert getattr(api, name)(api.ready(), None, None) == USAGE
         assert f"nccl{name} is not available" in api.last_error()
 

@@ -1,0 +1,113 @@
+/* The part of unkind_nccl.c for the functions that an older NCCL lacks. */
+
+/* Checks a call, records it, and returns the failure that a test has asked for. */
+static int begin(const char *name, int since, ncclComm_t comm, long number) {
+    forbid(version() < since, name, "this version does not have the function");
+    if (comm) use_idle(comm, name);
+    record("%s comm=%p number=%ld", name, (void *)comm, number);
+    return injected(name);
+}
+
+#define BEGIN(...) \
+    for (int failure = begin(__VA_ARGS__); failure;) return failure
+
+int ncclCommShrink(ncclComm_t comm, int *ranks, int count, ncclComm_t *out, ncclConfig_t *config,
+                   int flags) {
+    int rank = comm->rank;
+    BEGIN("Shrink", 22703, comm, flags);
+    if (comm->sticky) return comm->sticky;
+    for (int i = 0; i < count; i++) {
+        forbid(ranks[i] < 0 || ranks[i] >= comm->size || ranks[i] == comm->rank, "Shrink", "bad rank");
+        forbid(i && ranks[i] == ranks[i - 1], "Shrink", "a rank is listed twice");
+        rank -= ranks[i] < comm->rank;
+    }
+    if (flags) standin_complete_all();
+    *out = NULL;
+    comm->child = new_comm(comm->size - count, rank, config);
+    if (!config) comm->child->blocking = comm->blocking;
+    comm->whole = comm->child->whole = 1;
+    comm->slot = out;
+    return start(comm), ncclSuccess;
+}
+
+int ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id) {
+    BEGIN("CommGetUniqueId", 22902, comm, 0);
+    return memset(id, 7, sizeof *id), ncclSuccess;
+}
+
+int ncclCommGrow(ncclComm_t comm, int size, ncclUniqueId *id, int rank, ncclComm_t *out,
+                 ncclConfig_t *config) {
+    BEGIN("Grow", 22902, comm, id != NULL);
+    forbid(comm ? rank != -1 || size <= comm->size : !id || rank < 0, "Grow", "bad arguments");
+    *out = new_comm(size, comm ? comm->rank : rank, config);
+    if (comm && !config) (*out)->blocking = comm->blocking;
+    return start(*out), ncclSuccess;
+}
+
+int ncclCommRevoke(ncclComm_t comm, int flags) {
+    use(comm, "Revoke");
+    forbid(comm->finalized, "Revoke", "called twice, or after finalize");
+    comm->polls_left = comm->has_launch = comm->sticky = 0;
+    BEGIN("Revoke", 22807, comm, flags);
+    standin_complete_all();
+    comm->revoked = comm->finalized = comm->whole = 1;
+    return start(comm);
+}
+
+static int set_suspended(const char *name, ncclComm_t comm, int suspended) {
+    BEGIN(name, 22907, comm, 0);
+    forbid(comm->suspended == suspended, name, "it is in that state already");
+    comm->suspended = suspended;
+    return start(comm);
+}
+
+int ncclCommSuspend(ncclComm_t comm) { return set_suspended("Suspend", comm, 1); }
+int ncclCommResume(ncclComm_t comm) { return set_suspended("Resume", comm, 0); }
+
+int ncclCommMemStats(ncclComm_t comm, int which, uint64_t *value) {
+    BEGIN("MemStats", 22907, comm, which);
+    return *value = (uint64_t[]){300, comm->suspended, 20, 320}[which], ncclSuccess;
+}
+
+int ncclMemAlloc(void **memory, size_t size) {
+    int device;
+    cudaGetDevice(&device);
+    BEGIN("MemAlloc", 21901, NULL, device);
+    return cudaMalloc(memory, (size + 4095) / 4096 * 4096), ncclSuccess;
+}
+
+int ncclMemFree(void *memory) { return cudaFree(memory), begin("MemFree", 21901, NULL, 0); }
+
+int ncclCommRegister(ncclComm_t comm, void *buffer, size_t size, void **handle) {
+    BEGIN("Register", 21901, comm, size);
+    return comm->registrations++, *handle = buffer, ncclSuccess;
+}
+
+int ncclCommWindowRegister(ncclComm_t comm, void *buffer, size_t size, void **window, int flags) {
+    (void)size;
+    BEGIN("WindowRegister", 22703, comm, flags);
+    comm->registrations++;
+    comm->slot = (ncclComm_t *)window, comm->child = buffer; /* stored when the call ends */
+    return start(comm), ncclSuccess;
+}
+
+static int deregister(const char *name, int since, ncclComm_t comm) {
+    BEGIN(name, since, comm, 0);
+    forbid(comm->registrations-- <= 0, name, "nothing is registered");
+    return ncclSuccess;
+}
+
+int ncclCommDeregister(ncclComm_t comm) { return deregister("Deregister", 21901, comm); }
+int ncclCommWindowDeregister(ncclComm_t comm) { return deregister("WindowDeregister", 22703, comm); }
+
+int ncclRedOpCreatePreMulSum(int *op, void *scalar, int type, int on_host, ncclComm_t comm) {
+    (void)scalar, (void)type;
+    BEGIN("RedOpCreate", 0, comm, on_host);
+    return *op = 70000 + comm->reductions++, ncclSuccess;
+}
+
+int ncclRedOpDestroy(int op, ncclComm_t comm) {
+    BEGIN("RedOpDestroy", 0, comm, op);
+    forbid(comm->reductions-- <= 0, "RedOpDestroy", "no such reduction");
+    return ncclSuccess;
+}

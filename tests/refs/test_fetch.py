@@ -1,6 +1,5 @@
 import math
 
-import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,6 +7,7 @@ from hypothesis import strategies as st
 
 import ncclink
 from ncclink import refs
+from ncclink._numpy import dtype_named
 from ncclink.refs._transfer import boxes
 from tests.support.arrays import cupy_over
 from tests.support.processes import DISGUISED, GPU, GPU_TORCH, HOST, OLD_HOST, on_ranks
@@ -20,7 +20,15 @@ BUCKETS = (1, 100, 4096, 8 << 20)
 def mixed_state(seed):
     generator = np.random.default_rng(seed)
     shapes = [(), (0,), (3, 0), (1,), (7, 3), (100,), (33, 65)]
-    types = [np.float32, np.int8, np.float64, ml_dtypes.bfloat16, np.bool_, np.complex64, np.int16]
+    types = [
+        np.float32,
+        np.int8,
+        np.float64,
+        dtype_named("bfloat16"),
+        np.bool_,
+        np.complex64,
+        np.int16,
+    ]
     return {
         f"{np.dtype(dtype).name} {shape}": np.array(generator.integers(0, 99, shape)).astype(dtype)
         for shape in shapes
@@ -191,6 +199,10 @@ def test_plain_data_travels_with_its_types(comm):
     assert values["data"] == into["data"] == data
     assert list(map(type, values["data"])) == list(map(type, data))
     assert refs.fetch(comm, named, {"x": np.zeros(1)})["data"] == data
+    step = refs.share(comm, refs.Ref({"step": 7}))
+    assert refs.fetch(comm, step, into={"step": 0}) == {"step": 7}
+    refs.fetch(comm, [step], into=(listed := [0]))
+    assert listed == [{"step": 7}]
 
 
 @on_ranks(2, (HOST,))
@@ -200,7 +212,7 @@ def test_extra_memory_is_two_buckets_whatever_the_arrays(comm):
     own += [np.ones(16 << 10, "f") for _ in range(500)]
     listed = refs.share(comm, [refs.Ref(x) for x in own])
     extra = peak_growth(lambda: refs.fetch(comm, listed, own, bucket_bytes=bucket))
-    assert bucket < extra < 2 * bucket + (2 << 20)  # the rest is the host library's, and Python's
+    assert bucket <= extra < 2 * bucket
 
 
 @on_ranks(2, (HOST,))

@@ -84,6 +84,8 @@ def test_the_owner_holds_a_shared_value_until_the_end_and_no_longer(comm, end):
 
     shared = refs.share(used, shared if comm.rank == 1 else None, root=1)  # hands it back
     assert shared.owner() == 0 and refs.fetch(used, shared).tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="out of range"):  # nor may a refusal hold it
+        refs.fetch(used, shared, to=9)
     if end.startswith("release"):
         refs.release(used, shared if end == "release" else None)
         with pytest.raises(ValueError, match="was released"):
@@ -93,7 +95,6 @@ def test_the_owner_holds_a_shared_value_until_the_end_and_no_longer(comm, end):
         used.abort() if end == "abort" else used.close()
         refs.release(used, shared)  # which has nothing left to do
     del shared
-    gc.collect()
     assert alive() is None
     child.close()
 
@@ -134,7 +135,7 @@ def test_a_forked_child_owns_its_copy_under_another_identity(comm):
 
 
 @on_ranks(1, (HOST,))
-def test_of_module_covers_buffers_keeps_ties_and_follows_a_replaced_buffer():
+def test_of_module_covers_buffers_keeps_ties_and_follows_what_is_replaced():
     import torch
 
     model = torch.nn.Sequential(
@@ -148,3 +149,14 @@ def test_of_module_covers_buffers_keeps_ties_and_follows_a_replaced_buffer():
     assert named["0.weight"].local_value() is model[0].weight
     model.hidden = model.hidden + 1
     assert named["hidden"].local_value() is model.hidden
+    model[1] = torch.nn.BatchNorm1d(2)
+    assert named["1.weight"].local_value() is model[1].weight
+    scripted = torch.jit.script(model)
+    assert refs.of_module(scripted)["1.bias"].local_value() is model[1].bias
+
+    model[2].weight = torch.nn.Parameter(torch.ones(2, 2))
+    with pytest.raises(ValueError, match=r"no longer ties \['0.weight', '2.weight'\]"):
+        named["0.weight"].local_value()
+    torch.nn.utils.parametrizations.weight_norm(model[1], "bias")
+    with pytest.raises(ValueError, match="no longer has '1.bias'"):
+        named["1.bias"].local_value()

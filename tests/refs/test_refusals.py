@@ -31,7 +31,8 @@ def test_every_rank_lists_the_differences_and_no_destination_changes(comm):
     if comm.rank == 1:
         into |= {"a": np.zeros((1, 2), "f"), "b": np.zeros(2, "d"), "e": into.pop("c")}
     if comm.rank == 2:
-        into |= {"b": into["a"], "d": np.broadcast_to(np.zeros(1, "f"), 2)}
+        strided = np.zeros(4, "f")
+        into |= {"a": strided[::2], "b": strided[::2], "d": np.broadcast_to(np.zeros(1, "f"), 2)}
     with refused(
         comm,
         ValueError,
@@ -213,3 +214,18 @@ def test_a_timeout_or_ctrl_c_ends_a_fetch_that_no_peer_joins(comm):
                 refs.fetch(other, ref)
         comm.barrier()
         other.abort()
+
+
+@on_ranks(2, (HOST,))
+def test_ctrl_c_between_the_rounds_forbids_a_second_try(comm):
+    class Interrupts(dict):
+        def __iter__(self):
+            raise KeyboardInterrupt
+
+    other = comm.split(0)
+    named = refs.share(other, {"x": refs.Ref(np.ones(1))})
+    with pytest.raises(KeyboardInterrupt if comm.rank else ncclink.NcclError):
+        refs.fetch(other, named, Interrupts(x=np.zeros(1)) if comm.rank else None)
+    with pytest.raises(ncclink.Error, match="unusable since fetch|failed earlier"):
+        refs.fetch(other, named)
+    other.abort()

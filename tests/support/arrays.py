@@ -1,12 +1,18 @@
 """One way to put NumPy values into each kind of array and to read them back."""
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
+
+from ncclink._numpy import dtype_named
+
+
+def host_array(values, dtype):
+    """It imports ml_dtypes only for a name that needs it: that takes each process over a second."""
+    return np.array(values, dtype_named(dtype) if isinstance(dtype, str) else dtype)
 
 
 class NumpyArrays:
     def put(self, values, dtype=None):
-        return np.array(values, dtype)
+        return host_array(values, dtype)
 
     def get(self, x):
         return x
@@ -21,7 +27,7 @@ class TorchArrays:
     def put(self, values, dtype=None):
         import torch
 
-        host = np.array(values, dtype)
+        host = host_array(values, dtype)
         tensor = torch.empty(host.shape, dtype=getattr(torch, host.dtype.name))
         if host.size:
             tensor.view(-1).view(torch.uint8).numpy()[:] = host.reshape(-1).view(np.uint8)
@@ -30,7 +36,7 @@ class TorchArrays:
     def get(self, x):
         import torch
 
-        dtype = np.dtype(str(x.dtype).removeprefix("torch."))
+        dtype = dtype_named(str(x.dtype).removeprefix("torch."))
         if not x.numel():
             return np.empty(x.shape, dtype)
         return x.cpu().view(-1).view(torch.uint8).numpy().view(dtype).reshape(x.shape)
@@ -40,7 +46,7 @@ class CupyArrays:
     def put(self, values, dtype=None):
         import cupy
 
-        host = np.array(values, dtype)
+        host = host_array(values, dtype)
         array = cupy.empty(host.shape, host.dtype)
         array.set(host)
         return array

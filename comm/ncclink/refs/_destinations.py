@@ -16,9 +16,8 @@ from ._spec import Spec
 
 def _by_name(form: str, into: Any) -> Mapping[Any, Any]:
     """For a list of references, a module means its `parameters()`."""
-    slots = _adapters.ask("module_slots", into, form == "dict")
-    if slots is not None and form != "one":
-        tensors = {name: table[key] for name, (table, key) in slots.items()}
+    tensors: dict[str, Any] | None = _adapters.ask("module_tensors", into, form == "dict")
+    if tensors is not None and form != "one":
         if form == "dict":
             return tensors
         return dict(enumerate({id(tensor): tensor for tensor in tensors.values()}.values()))

@@ -6,6 +6,7 @@ from typing import Any
 from .._arguments import integer
 from .._channel import DEFAULT_BUCKET, Channel
 from .._communicator import Communicator, open_handle
+from .._errors import Error
 from ._destinations import Destinations
 from ._meeting import Meeting, Problems, abridged
 from ._sharing import Entry, Name, Refs, Shared, by_name, in_form, shared_on
@@ -82,8 +83,9 @@ def fetch(
     """
     handle, problems = open_handle(comm, "fetch"), Problems()
     shared = shared_on(comm, handle)
-    with Channel(handle, "fetch", shared.host_memory) as channel:
-        meeting = Meeting(channel, handle, "fetch", _AFTERMATH)
+    channel = Channel(handle, "fetch", shared.host_memory)
+    meeting = Meeting(channel, handle, "fetch", _AFTERMATH)
+    with channel, meeting.whole_call(problems):
         terms = news = None
         with problems.collected("fetch"):
             request = _Request(comm, shared, refs, to, bucket_bytes)
@@ -105,17 +107,21 @@ def fetch(
                 destinations.choose(request.form, request.identities, into)
             transfer = Transfer(channel, comm, request.receivers, request.bucket_bytes)
             needs_pieces = transfer.prepare(values, sources.views, destinations.views)
-        in_pieces = meeting.hold(problems, flag=needs_pieces).any_flag
+        heard = meeting.hold(problems, "second round", flag=needs_pieces)
 
         with meeting.in_step():
+            if not heard.agreed:
+                raise Error("fetch: the ranks are out of step")
             try:
-                transfer.run(in_pieces)
+                transfer.run(heard.any_flag)
             finally:
                 destinations.note_overwritten()
         shared.host_memory = channel.host_memory
     if not receives:
         return None
     results = destinations.results
-    if isinstance(into, MutableMapping):
-        into.update({n: results[n] for n in into if request.identities[n] in values.plain})
+    if values.plain and request.form != "one" and isinstance(into, MutableMapping | list):
+        for name in list(into) if isinstance(into, MutableMapping) else range(len(into)):
+            if request.identities[name] in values.plain:
+                into[name] = results[name]
     return in_form(request.form, results)

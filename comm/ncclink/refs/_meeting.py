@@ -10,13 +10,13 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from .._channel import Channel
+from .._channel import HEADER_BYTES, Channel
 from .._errors import Error
 from .._handle import Handle
 
 MOST_BYTES = 128 << 20
 _MAGIC = b"nclkref1"  # the last byte is the protocol's version
-_HEADER = struct.Struct("<8s8s16sQ??")
+_HEADER = struct.Struct(f"<8s8s16sQ??{HEADER_BYTES - 42}x")
 _MOST_LISTED, _LONGEST_LINE = 20, 500
 _T = TypeVar("_T")
 
@@ -60,6 +60,18 @@ class Meeting:
         """`aftermath` ends the message of any failure to communicate."""
         self._channel, self._handle, self._caller = channel, handle, caller
         self._aftermath = aftermath
+
+    @contextlib.contextmanager
+    def whole_call(self, problems: Problems) -> Iterator[None]:
+        """Ctrl-C between two rounds leaves this rank out of step too."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self._handle.mark_stalled(f"{self._caller} was ended by {type(error).__name__}")
+            raise
+        finally:
+            problems.cause = None  # a cycle through its traceback would hold the values
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:

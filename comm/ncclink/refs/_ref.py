@@ -5,6 +5,7 @@ import os
 import secrets
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any, Self
 
 from .. import _adapters
@@ -31,17 +32,40 @@ def _become_new_owner() -> None:
 os.register_at_fork(after_in_child=_become_new_owner)
 
 
+class _InModule:
+    """The names under which a module, held weakly, has one tensor."""
+
+    def __init__(self, module: object, tensor_at: Callable[[Any, str], Any]) -> None:
+        self._module, self._tensor_at = weakref.ref(module), tensor_at
+        self.names: list[str] = []
+
+    def find(self) -> Any:
+        """None once the module is gone."""
+        if (module := self._module()) is None:
+            return None
+        found = self._tensor_at(module, self.names[0])
+        if found is None:
+            change = f"no longer has {self.names[0]!r}"
+        elif len(self.names) > 1 and any(
+            self._tensor_at(module, n) is not found for n in self.names
+        ):
+            change = f"no longer ties {self.names}"
+        else:
+            return found
+        raise ValueError(f"the module {change}; call of_module and share again")
+
+
 class Ref:
     """A reference to `value`, which this process owns."""
 
-    __slots__ = ("__weakref__", "_id", "_owner", "_rref", "_slot", "_spec", "_value")
+    __slots__ = ("__weakref__", "_id", "_owner", "_rref", "_source", "_spec", "_value")
     __module__ = "ncclink.refs"
 
     def __init__(self, value: object) -> None:
         self._value: Any = value
         self._id = ""  # "process:serial", from when it is first announced
         self._owner: int | None = None
-        self._slot: tuple[Any, str] | None = None  # where a module keeps the value
+        self._source: _InModule | None = None
         self._spec: Spec | None = None  # off the owner
         self._rref: Any = None
 
@@ -54,7 +78,7 @@ class Ref:
 
     def local_value(self) -> Any:
         """The very object, on the owner."""
-        if self._slot is not None and (current := self._slot[0].get(self._slot[1])) is not None:
+        if self._source is not None and (current := self._source.find()) is not None:
             self._value = current
         if self._value is _ABSENT:
             raise Error(
@@ -87,19 +111,20 @@ class Ref:
         """The value on the owner, and elsewhere a copy that comes through torch RPC."""
         if self.is_owner():
             return self.local_value()
-        rpc = _rpc.require("to_here")
-        if self._rref is not None:
-            return self._rref.to_here()
-        return rpc.rpc_sync(_rpc.find_worker(self._id, _is_of_this_process), _value_of, (self._id,))
+        return _rpc.require("to_here").rpc_sync(self._worker(), _value_of, (self._id,))
 
     def as_rref(self) -> Any:
         """A `torch.distributed.rpc.RRef` to the value."""
         rpc = _rpc.require("as_rref")
         if self.is_owner():
             return rpc.RRef(self.local_value())
+        # The RRef among the arguments keeps the value alive until the call has run.
+        return rpc.remote(self._worker(), _value_of, (self._id, self._rref))
+
+    def _worker(self) -> Any:
         if self._rref is not None:
-            return self._rref
-        return rpc.remote(_rpc.find_worker(self._id, _is_of_this_process), _value_of, (self._id,))
+            return self._rref.owner()
+        return _rpc.find_worker(self._id, _is_of_this_process)
 
     def __reduce__(self) -> tuple[Any, ...]:
         rpc = _rpc.running()
@@ -109,9 +134,9 @@ class Ref:
             )
         if not self.is_owner():
             return _arrive, (self._id, self._owner, self._spec, self._rref)
-        # The RRef keeps the value alive for as long as any copy of this reference lives.
+        # The RRef keeps this reference alive for as long as any copy of it lives.
         spec = describe(self.local_value())
-        return _arrive, (announce(self), rpc.get_worker_info().id, spec, self.as_rref())
+        return _arrive, (announce(self), rpc.get_worker_info().id, spec, rpc.RRef(self))
 
     def __copy__(self) -> Self:
         return self
@@ -148,7 +173,7 @@ def remote_ref(identity: str, owner: int | None, spec: Spec | None) -> Ref:
     return ref
 
 
-def _value_of(identity: str) -> Any:
+def _value_of(identity: str, _keeper: object = None) -> Any:
     ref = announced(identity)
     if ref is None:
         raise Error("the owner has released this value")
@@ -158,8 +183,6 @@ def _value_of(identity: str) -> Any:
 def _arrive(identity: str, owner: int | None, spec: Spec | None, rref: Any) -> Ref:
     if (own := announced(identity)) is not None:
         return own
-    if rref is not None and rref.is_owner():
-        return Ref(rref.local_value())
     ref = remote_ref(identity, owner, spec)
     ref._rref = rref
     return ref
@@ -168,16 +191,15 @@ def _arrive(identity: str, owner: int | None, spec: Spec | None, rref: Any) -> R
 def of_module(model: object) -> dict[str, Ref]:
     """A reference to each parameter and buffer, by name. Tied weights have one between them.
 
-    Each follows its attribute, so it still finds a buffer that the module has replaced.
+    Each follows its name, so it still finds a buffer or a layer that the module has replaced.
     """
-    slots = _adapters.ask("module_slots", model, True)
-    if slots is None:
+    tensors = _adapters.ask("module_tensors", model, True)
+    if tensors is None:
         raise TypeError(f"of_module: model must be a torch.nn.Module, not {show(model)}")
+    tensor_at = _adapters.hooks_of("torch").tensor_at
     by_tensor: dict[int, Ref] = {}
-    named = {}
-    for name, (table, key) in slots.items():
-        if id(table[key]) not in by_tensor:
-            by_tensor[id(table[key])] = ref = Ref(table[key])
-            ref._slot = table, key
-        named[name] = by_tensor[id(table[key])]
-    return named
+    for name, tensor in tensors.items():
+        ref = by_tensor.setdefault(id(tensor), Ref(tensor))
+        ref._source = ref._source or _InModule(model, tensor_at)
+        ref._source.names.append(name)
+    return {name: by_tensor[id(tensor)] for name, tensor in tensors.items()}

@@ -91,8 +91,9 @@ def _read_offer(sent: Any, size: int) -> tuple[str, dict[Name, str], dict[str, E
 def share(comm: Communicator, refs: Refs | None, root: int = 0) -> Any:
     """Gives every rank the root's references, in the same form. No data moves."""
     handle, problems, offer = open_handle(comm, "share"), Problems(), None
-    with Channel(handle, "share") as channel:
-        meeting, shared = Meeting(channel, handle, "share"), shared_on(comm, handle)
+    channel, shared = Channel(handle, "share"), shared_on(comm, handle)
+    meeting = Meeting(channel, handle, "share")
+    with channel, meeting.whole_call(problems):
         with problems.collected("share"):
             cure = f"the communicator has {comm.size} ranks, so pass 0 to {comm.size - 1}"
             root = integer("share", "root", root, 0, comm.size - 1, cure)

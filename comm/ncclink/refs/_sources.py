@@ -36,9 +36,10 @@ def place_of(view: View) -> object:
     if view.is_plain and view.size:
         return view.pointer, view.dtype, view.shape
     x = view.array
-    if not view.size or view.kind.library != "torch":
+    if not view.size:
         return id(x)
-    return view.pointer, view.dtype, view.shape, x.stride(), x.is_conj(), x.is_neg()
+    lazy_flags = view.kind.library == "torch" and (x.is_conj(), x.is_neg())
+    return view.pointer, view.dtype, view.shape, view.kind.strides(x), lazy_flags
 
 
 class Sources:
@@ -70,6 +71,9 @@ class Sources:
             except Unreadable as problem:
                 problems.add(f"refs[{name!r}] {problem}", is_type_error=True)
                 continue
+            except ValueError as error:  # from a lazy module's parameter
+                problems.add(f"refs[{name!r}]: {error}")
+                continue
             except TypeError:
                 self._add_plain(name, identity, value, problems)
                 continue
@@ -84,7 +88,7 @@ class Sources:
         except _plain.NotPlain as found:
             problems.add(
                 f"refs[{name!r}] holds {found}; only an array, or plain data (numbers, strings, "
-                "bytes, and lists and dicts of them), can be fetched",
+                "bytes, and lists and dicts of them) of Python's own types, can be fetched",
                 is_type_error=True,
             )
 

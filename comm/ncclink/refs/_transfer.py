@@ -6,6 +6,7 @@ pieces. So the extra memory is the bucket, and one piece of a strided array.
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -70,11 +71,13 @@ class Transfer:
         return view.is_plain and not (view.on_host and self._channel.on_gpu)
 
     def run(self, in_pieces: bool) -> None:
+        streams = set()
         if self._channel.on_gpu:
             views = [view for plan in self._plans.values() for view in plan]
             views += [copy for _, copy in self._local_copies]
-            for stream in {view.own_stream() for view in views}:
-                self._channel.follow(stream)
+            streams = {view.own_stream() for view in views}
+        for stream in streams:
+            self._channel.follow(stream)
         for owner, plan in sorted(self._plans.items()):
             if any(rank != owner for rank in self._receivers):
                 self._move_small(owner, [v for v in plan if v.size <= self._largest_packed])
@@ -87,6 +90,8 @@ class Transfer:
                 size = min(self._bucket_bytes, source.size - start)
                 self._copy(source, start, size, 0, packs=True)
                 self._copy(target, start, size, 0, packs=False)
+        for stream in streams:  # which wrote the strided arrays
+            self._channel.follow(stream)
         self._channel.wait()
 
     def _move(self, owner: int, pointer: int, size: int, keeper: object) -> None:
@@ -152,7 +157,9 @@ class Transfer:
         """Only its library can rearrange an array, so each part goes through a plain one."""
         channel, kind, stream = self._channel, view.kind, view.own_stream()
         first, last = start // view.item_size, (start + size) // view.item_size
-        for index in boxes(view.shape, first, last) if view.shape else [()]:
+        step = -(-self._bucket_bytes // 4 // view.item_size)  # leaves the allocator room to waste
+        parts = (boxes(view.shape, at, min(at + step, last)) for at in range(first, last, step))
+        for index in itertools.chain.from_iterable(parts) if view.shape else [()]:
             part = view.array[index]
             plain = View(kind.empty(part, tuple(part.shape)))
             if packs:

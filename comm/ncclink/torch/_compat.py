@@ -99,6 +99,11 @@ def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def submodule(module: Any, name: str) -> Any:
+    """Far cheaper than `getattr`. A scripted module's table has no `get`."""
+    return module._modules[name] if name in module._modules else None  # noqa: SIM401
+
+
 def rpc_workers() -> list[Any]:
     return list(_C._distributed_rpc._get_current_rpc_agent().get_worker_infos())
 
@@ -502,8 +507,10 @@ def pin_latest_call(tracer: Any, op: Any) -> None:
     """
 
     def pin(node: Any, notes: dict[str, Any]) -> None:
-        for key, value in [*node.meta.items(), ("recompute", None)]:
+        for key, value in node.meta.items():
             notes[key] = value
+        if isinstance(notes.get("val"), torch.Tensor):
+            notes["recompute"] = CheckpointPolicy.MUST_SAVE
         node.meta = notes
 
     call = next(node for node in reversed(tracer.graph.nodes) if node.target is op)

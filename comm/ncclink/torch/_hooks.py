@@ -57,17 +57,27 @@ def allocate(shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
     return torch.empty(shape, dtype=dtype_named(dtype), device=place)
 
 
-def module_slots(module: object, with_buffers: bool) -> dict[str, tuple[Any, str]] | None:
-    """For each name in a module, the dict that holds its tensor, and the key."""
+def module_tensors(module: object, with_buffers: bool) -> dict[str, Any] | None:
+    """By every name that each has."""
     if not isinstance(module, torch.nn.Module):
         return None
-    slots = {}
-    for prefix, part in module.named_modules(remove_duplicate=False):
-        for table in _compat.tensor_tables(part)[: 1 + with_buffers]:
-            for key, tensor in table.items():
-                if tensor is not None:
-                    slots[f"{prefix}.{key}" if prefix else key] = table, key
-    return slots
+    return {
+        f"{prefix}.{key}" if prefix else key: tensor
+        for prefix, part in module.named_modules(remove_duplicate=False)
+        for table in _compat.tensor_tables(part)[: 1 + with_buffers]
+        for key, tensor in table.items()
+        if tensor is not None
+    }
+
+
+def tensor_at(module: Any, name: str) -> Any:
+    """The parameter or buffer with this dotted name, or None."""
+    *path, key = name.split(".")
+    for step in path:
+        if (module := _compat.submodule(module, step)) is None:
+            return None
+    parameters, buffers = _compat.tensor_tables(module)
+    return parameters[key] if key in parameters else buffers[key] if key in buffers else None  # noqa: SIM401
 
 
 def rpc_workers() -> list[Any]:

@@ -9,7 +9,7 @@ import pytest
 import ncclink
 from ncclink import Communicator
 from tests.doubles.control import InterfaceArray
-from tests.support.arrays import cupy_over
+from tests.support.arrays import cupy_over, host_array
 from tests.support.processes import HOST, on_ranks, on_unkind
 
 
@@ -260,7 +260,7 @@ def test_float8_is_moved_but_not_reduced_on_an_nccl_without_it(nccl):
 def test_float8_is_not_reduced_on_a_gpu_without_it(nccl):
     nccl.cuda.compute_major = 8
     comm = nccl.create()
-    x = cupy_over(np.zeros(4, "float8_e4m3fn"))
+    x = cupy_over(host_array([0] * 4, "float8_e4m3fn"))
     refusal = (lambda: comm.all_reduce(x, stream=0), ncclink.UnsupportedError, "capability 9.0")
     check_refusals(nccl, comm, [refusal])
 

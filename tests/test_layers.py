@@ -21,7 +21,7 @@ FEATURES = {
     "ops",
     "refs",
 }
-COMMAND_LINE = {"_cli", "_demo", "__main__"}
+COMMAND_LINE = {"_cli", "_demo", "_doctor", "__main__"}
 CYTHON = {"cython", "cpython", "libc", "posix"}
 SOURCES = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyx", ".pxd"))
 
@@ -38,7 +38,10 @@ def imports(path):
     outside, ours = set(), set()
     depth = len(path.relative_to(PACKAGE).parts)
     pattern = r"^\s*(?:from (\.*)([\w.]*) c?import ([\w, ]*)|c?import ([\w.]+))"
-    for dots, module, names, plain in re.findall(pattern, path.read_text(), re.M):
+    text = re.sub(
+        r"import \(([\w,\s]*),\s*\)", lambda m: "import " + "".join(m[1].split()), path.read_text()
+    )
+    for dots, module, names, plain in re.findall(pattern, text, re.M):
         if not dots:
             outside.add((module or plain).partition(".")[0])
         elif len(dots) == depth:

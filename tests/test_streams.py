@@ -185,6 +185,7 @@ def test_a_call_under_graph_capture_leaves_nothing_to_wait_for(nccl):
         del array
         comm.synchronize(5)
         assert watcher() is not None
+        nccl.graph_alive = False
     gc.collect()
     assert watcher() is None
 

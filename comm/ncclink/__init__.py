@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
+from ._allocation import empty
 from ._borrow import borrow
 from ._communicator import Communicator
 from ._config import Config
@@ -11,6 +12,7 @@ from ._group import group
 from ._init import init
 from ._library import library_info, unique_id
 from ._paths import get_include, get_library_dir
+from ._premultiplied import premul_sum
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,11 +24,13 @@ __all__ = [
     "NcclError",
     "UnsupportedError",
     "borrow",
+    "empty",
     "get_include",
     "get_library_dir",
     "group",
     "init",
     "library_info",
+    "premul_sum",
     "unique_id",
 ]
 

@@ -68,3 +68,13 @@ def unique_id_bytes(caller: str, uid: Any) -> bytes:
             "ncclink.unique_id() returned, zero bytes included"
         )
     return data
+
+
+def unique_ids(caller: str, uid: Any, size: int) -> list[bytes] | None:
+    """None unless `uid` is a list of ids."""
+    if not isinstance(uid, tuple | list) or not uid or hasattr(type(uid[0]), "__index__"):
+        return None
+    ids = [unique_id_bytes(caller, each) for each in uid]
+    if len(ids) > size or len(set(ids)) != len(ids):
+        raise ValueError(f"{caller}: pass different ids, and at most one for each of {size} ranks")
+    return ids

@@ -22,6 +22,7 @@ cdef extern from "call.h" nogil:
         int type
         int op
         int root
+        int source
         size_t stream
         bint on_stream
 

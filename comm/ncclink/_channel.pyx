@@ -10,7 +10,7 @@ from libc.string cimport memmove
 
 from ._call cimport ALL_GATHER, BROADCAST, Call, Operation
 from ._handle cimport Handle
-from ._launch cimport launch
+from ._launch cimport launch_now
 from ._nccl cimport SUM, UINT8, nccl
 
 import mmap
@@ -20,6 +20,8 @@ from ._group import refuse_inside_group
 from ._waiting import Deadline
 
 DEFAULT_BUCKET = 8 << 20
+# Every protocol opens with an all-gather of this size, so ranks in different ones can tell.
+HEADER_BYTES = 64
 
 
 cdef size_t address_of(memory) except? 0:
@@ -99,35 +101,40 @@ cdef class Channel:
         """A broadcast, send or recv in place. `owner` keeps the memory alive."""
         self.issue(operation, pointer, pointer, size, root, owner)
 
-    cdef int issue(
+    cpdef int issue(
         self, Operation operation, size_t send, size_t recv, size_t size, int root, owner
     ) except -1:
         cdef Call call
         call.operation, call.send, call.recv = operation, <char*>send, <char*>recv
         call.count, call.type, call.op, call.root = size, UINT8, SUM, root
         call.stream, call.on_stream = self.stream, self.on_gpu
-        return launch(self.handle, self.caller, &call, owner, self.host_memory, True)
+        return launch_now(self.handle, self.caller, &call, owner, self.host_memory, True)
 
     def wait(self):
         if self.on_gpu:
             self.handle.work.note_from_any_device(self.stream, None, None)
             self.handle.synchronize(Deadline(self.caller, self.handle.timeout))
 
-    cdef int download(self, size_t target, size_t size) except -1:
+    def upload(self, bytes data not None, size_t offset=0):
+        self.copy(self.bucket + offset, address_of(data), len(data))
+
+    def download(self, size_t size):
+        data = bytearray(size)
+        self.download_to(address_of(data), size)
+        return data
+
+    cdef int download_to(self, size_t target, size_t size) except -1:
         self.wait()
         self.copy(target, self.bucket, size)
         self.wait()
         return 0
 
     def all_gather(self, bytes own not None):
-        cdef size_t size = len(own), ranks = self.handle.size
-        everyone = bytearray(size * ranks)
+        cdef size_t size = len(own), ranks = self.handle.size, offset = size * self.handle.rank
         self.reserve(size * ranks)
-        cdef size_t place = self.bucket + size * self.handle.rank
-        self.copy(place, address_of(own), size)
-        self.issue(ALL_GATHER, place, self.bucket, size, 0, None)
-        self.download(address_of(everyone), size * ranks)
-        return everyone
+        self.upload(own, offset)
+        self.issue(ALL_GATHER, self.bucket + offset, self.bucket, size, 0, None)
+        return self.download(size * ranks)
 
     def broadcast(self, bytes own not None, size_t size, int root):
         """The root's `own`, which has `size` bytes."""
@@ -148,6 +155,6 @@ cdef class Channel:
             if is_root:
                 self.wait()
             else:
-                self.download(start + done, piece)
+                self.download_to(start + done, piece)
             done += piece
         return message

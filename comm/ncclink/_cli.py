@@ -21,11 +21,29 @@ def _run_on_host_library(command: list[str]) -> int:
         return 127 if isinstance(error, FileNotFoundError) else 126
 
 
+def _seconds(text: str) -> float:
+    if not 0 < float(text) <= 86400:
+        raise argparse.ArgumentTypeError("pass a number of seconds, above 0 and at most a day")
+    return float(text)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ncclink", description="Share NCCL between libraries.")
     parser.add_argument("--version", action="version", version=f"ncclink {__version__}")
     actions = parser.add_subparsers(dest="action", required=True)
     actions.add_parser("demo", help="share one communicator with CuPy on two ranks, and check it")
+    doctor = actions.add_parser("doctor", help="explain which NCCL each library uses, and problems")
+    doctor.add_argument("--json", action="store_true", help="print the findings as data")
+    doctor.add_argument(
+        "--check", action="store_true", help="run collectives and check the results"
+    )
+    doctor.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=120.0,
+        metavar="SECONDS",
+        help="for each probe, and for the check (default: 120)",
+    )
     host = actions.add_parser("host", help="run a command with the host library in place of NCCL")
     host.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND...")
     options = parser.parse_args(arguments)
@@ -36,12 +54,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
             host.error("give the command to run, as in: ncclink host python train.py")
         return _run_on_host_library(command)
 
-    from . import _demo
+    from . import _demo, _doctor
 
     try:
+        if options.action == "doctor":
+            return _doctor.main(options.json, options.check, options.timeout)
         return _demo.main()
     except (Error, TimeoutError) as error:
-        print(f"ncclink demo: {error}", file=sys.stderr)
+        print(f"ncclink {options.action}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -39,6 +39,20 @@ def abort_unseen(handle: Handle | None) -> None:
         discard(handle.pointer)
 
 
+def _let_go(handle: Handle) -> None:
+    """For when NCCL has freed the handle."""
+    for registration in handle.registrations[:]:
+        registration._forget()
+    handle.work.forget()
+    handle.lock.release()
+
+
+def _holder(handle: Handle) -> str:
+    if not handle.work.was_captured:
+        return ""
+    return "the CUDA graphs that captured this communicator to be destroyed, or else for "
+
+
 def close(handle: Handle, timeout: Timeout) -> None:
     deadline = Deadline("close", timeout, handle.timeout)
     refuse_inside_group("close")
@@ -52,17 +66,18 @@ def close(handle: Handle, timeout: Timeout) -> None:
             unbind_communicator(handle.pointer)
             make_current(handle.device)
             _nccl.limit_host_waits(handle.pointer, 0)
+            for registration in handle.registrations[::-1]:
+                registration._deregister("close")
             _nccl.check(_nccl.finalize(handle.pointer), "close")
             poll(handle.pointer, "close", abandoned.is_set)
             _nccl.check(_nccl.destroy(handle.pointer), "close")
         except BaseException:
-            _nccl.close_stray_group()
+            _nccl.close_group()  # a failed destroy can leave NCCL's own open
             handle.stall_family()
             discard(handle.pointer)
             raise
         finally:
-            handle.work.forget()
-            handle.lock.release()
+            _let_go(handle)
 
     try:
         handle.acquire("close", deadline)
@@ -82,7 +97,7 @@ def close(handle: Handle, timeout: Timeout) -> None:
         raise
     handle.lock.disown()
     awaited = "the other ranks to close; all must close their communicators, in the same order"
-    return run_on_helper(destroy, deadline, awaited)
+    return run_on_helper(destroy, deadline, _holder(handle) + awaited)
 
 
 def abort(handle: Handle) -> None:
@@ -98,8 +113,7 @@ def abort(handle: Handle) -> None:
             result = _nccl.abort(handle.pointer)
             if handle.unfinished_slot is not None:
                 discard(handle.unfinished_slot.take())
-            handle.work.forget()
-            handle.lock.release()
+            _let_go(handle)
         _nccl.check(result, "abort")
 
     def free_later() -> None:
@@ -124,4 +138,4 @@ def abort(handle: Handle) -> None:
         )
         return
     handle.lock.disown()
-    run_on_helper(free, Deadline("abort", None), "NCCL; a CUDA graph may hold the communicator")
+    run_on_helper(free, Deadline("abort", None), _holder(handle) + "NCCL")

@@ -14,13 +14,14 @@ from ._call cimport (
     SEND,
     Call,
 )
-from ._cuda cimport LEGACY_STREAM
+from ._cuda cimport LEGACY_STREAM, is_capturing
 from ._dtypes cimport BOOLEAN, COMPLEX, OPAQUE, DType
-from ._launch cimport check_float8_reduction, check_peer, launch, read_rank
+from ._launch cimport check_float8_reduction, check_peer, launch, launch_premultiplied, read_rank
 from ._nccl cimport AVG, E4M3, MAX, MIN, PROD, SUM
 from ._streams cimport read_stream
 
 from ._arguments import show
+from ._premultiplied import PremulSum
 
 cdef dict REDUCTIONS = {"sum": SUM, "prod": PROD, "min": MIN, "max": MAX, "avg": AVG}
 cdef object SUM_NAME = "sum"
@@ -71,7 +72,11 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
     if cuts or operation == ALL_TO_ALL:
         call.count //= ranks
     call.op = SUM
+    factor = None
     if reduces:
+        if op is not SUM_NAME and type(op) is PremulSum:
+            factor = op._factor_for(caller, source.dtype.name.decode(), handle.device)
+            op = SUM_NAME
         read_reduction(handle, caller, op, source.dtype, &call)
 
     if not (sends or in_place):
@@ -83,7 +88,10 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
     )
     if allocates and stream is not None:
         wait_for_allocation(handle, call.stream, out, target_kind, &target)
-    launch(handle, caller, &call, x, out, hold)
+    if factor is None:
+        launch(handle, caller, &call, x, out, hold)
+    else:
+        launch_premultiplied(handle, caller, &call, x, out, hold, factor)
     return out if receives else None
 
 
@@ -255,6 +263,7 @@ cdef int wait_for_allocation(
     """A pool hands out memory that earlier work on the current stream may still be using."""
     cdef size_t own = 0
     if handle.gpu is not None and array.device != HOST and kind.own_stream(out, array, &own):
-        if not same_stream(own, stream):
+        # Only streams that are both in a capture, or both outside, may be ordered.
+        if not same_stream(own, stream) and is_capturing(own) == is_capturing(stream):
             handle.gpu.order(own, stream)
     return 0

@@ -1,14 +1,18 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, SupportsBytes, TypeAlias, TypeVar, final, overload
 
 from typing_extensions import Buffer
 
 from ._handle import Handle
+from ._pausing import MemoryStats
+from ._premultiplied import PremulSum
+from ._registration import Registration
 from ._waiting import Timeout
 
 _X = TypeVar("_X")
-_Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg"]
+_Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg"] | PremulSum
+_Id: TypeAlias = Buffer | SupportsBytes | Sequence[int]
 
 def wrap(handle: Handle, owns: bool, lender: object = None) -> Communicator: ...
 def open_handle(comm: object, caller: str) -> Handle: ...
@@ -21,7 +25,21 @@ class Communicator:
     def create(
         size: int,
         rank: int,
-        uid: Buffer | SupportsBytes | Sequence[int],
+        uid: _Id | Sequence[_Id],
+        *,
+        config: object = None,
+        device: object = None,
+        timeout: Timeout = None,
+    ) -> Communicator: ...
+    @staticmethod
+    def create_all(
+        devices: Iterable[object] | None = None, *, config: object = None, timeout: Timeout = None
+    ) -> list[Communicator]: ...
+    @staticmethod
+    def join(
+        size: int,
+        rank: int,
+        uid: _Id,
         *,
         config: object = None,
         device: object = None,
@@ -107,6 +125,26 @@ class Communicator:
         config: object = None,
         timeout: Timeout = None,
     ) -> Communicator | None: ...
+    def shrink(
+        self,
+        exclude: int | Iterable[int],
+        *,
+        abort: bool = False,
+        config: object = None,
+        timeout: Timeout = None,
+    ) -> Communicator: ...
+    def grow_id(self) -> bytes: ...
+    def grow(
+        self, size: int, *, config: object = None, timeout: Timeout = None
+    ) -> Communicator: ...
+    def revoke(self, timeout: Timeout = None) -> None: ...
+    def suspend(self, timeout: Timeout = None) -> None: ...
+    def resume(self, timeout: Timeout = None) -> None: ...
+    def memory_stats(self) -> MemoryStats: ...
+    def register(self, x: object) -> Registration: ...
+    def register_window(
+        self, x: object, *, symmetric: bool = True, timeout: Timeout = None
+    ) -> Registration: ...
     def close(self, timeout: Timeout = None) -> None: ...
     def abort(self) -> None: ...
     def __enter__(self) -> Self: ...

@@ -17,9 +17,20 @@ from ._call cimport (
 from ._collectives cimport collective, transfer
 from ._handle cimport Handle
 
-from . import _adapters, _arguments, _closing, _launch, _opening
+from . import (
+    _adapters,
+    _arguments,
+    _children,
+    _closing,
+    _launch,
+    _nccl,
+    _newer,
+    _opening,
+    _pausing,
+)
 from ._errors import ClosedError
 from ._group import refuse_inside_group
+from ._registration import Registration
 from ._store import StoreExchange
 from ._waiting import Deadline
 
@@ -73,12 +84,34 @@ cdef class Communicator:
 
     @staticmethod
     def create(size, rank, uid, *, config=None, device=None, timeout=None):
-        """Joins the `size` ranks that share `uid`."""
+        """Joins the `size` ranks that share `uid`, or a list of ids for a scalable start."""
         size, rank = _arguments.size_and_rank("create", size, rank)
-        uid = _arguments.unique_id_bytes("create", uid)
+        ids = _arguments.unique_ids("create", uid, size)
+        if ids is None:
+            uid, start = _arguments.unique_id_bytes("create", uid), _nccl.init_rank
+        else:
+            _newer.require("create", "ncclCommInitRankScalable")
+            uid, start = b"".join(ids), _newer.init_scalable
         return wrap(
-            _opening.create("create", size, rank, lambda _: uid, config, device, timeout), True
+            _opening.create("create", size, rank, lambda _: uid, config, device, timeout, start),
+            True,
         )
+
+    @staticmethod
+    def create_all(devices=None, *, config=None, timeout=None):
+        """One communicator for each device, all in this process. By default, every GPU."""
+        return [wrap(handle, True) for handle in _opening.create_all(devices, config, timeout)]
+
+    @staticmethod
+    def join(size, rank, uid, *, config=None, device=None, timeout=None):
+        """Joins, as a new rank, a communicator whose ranks call `grow(size)`."""
+        size, rank = _arguments.size_and_rank("join", size, rank)
+        rank = _arguments.integer("join", "rank", rank, 1, size, "new ranks follow the others")
+        uid = _arguments.unique_id_bytes("join", uid)
+        _newer.require("join", "ncclCommGrow")
+        start = _newer.join
+        handle = _opening.create("join", size, rank, lambda _: uid, config, device, timeout, start)
+        return wrap(handle, True)
 
     @staticmethod
     def from_store(store, size, rank, *, name="default", config=None, device=None, timeout=None):
@@ -118,6 +151,13 @@ cdef class Communicator:
         if handle.refusal is not None:
             handle.require_open(caller)
         return handle
+
+    cdef Handle unclosed(self, str caller):
+        """For the calls that also serve a communicator that has failed, or is suspended."""
+        if self.handle is None:
+            self.attached(caller)
+        self.handle.require_unclosed(caller)
+        return self.handle
 
     cdef Handle open(self, str caller):
         cdef Handle handle = self.attached(caller)
@@ -196,17 +236,60 @@ cdef class Communicator:
 
     def split(self, color, key=None, *, config=None, timeout=None):
         """A new communicator for the ranks of one color, ordered by key. None for color None."""
-        child = _opening.split(self.open("split"), color, key, config, timeout)
+        child = _children.split(self.unclosed("split"), color, key, config, timeout)
         return None if child is None else wrap(child, True)
+
+    def shrink(self, exclude, *, abort=False, config=None, timeout=None):
+        """A new communicator without the ranks in `exclude`. Only the others call it."""
+        child = _children.shrink(self.unclosed("shrink"), exclude, abort, config, timeout)
+        return wrap(child, True)
+
+    def grow_id(self):
+        """The id with which new ranks `join` the next `grow`. One rank calls it."""
+        return _children.grow_id(self.open("grow_id"))
+
+    def grow(self, size, *, config=None, timeout=None):
+        """A new communicator of `size` ranks: these, with their numbers, and those that `join`."""
+        return wrap(_children.grow(self.open("grow"), size, config, timeout), True)
+
+    def revoke(self, timeout=None):
+        """Stops running work but keeps the handle, for `shrink`, `split` or `close`."""
+        _pausing.revoke(self.unclosed("revoke"), timeout)
+
+    def suspend(self, timeout=None):
+        """Waits for issued work, then frees most of its memory until `resume`. Collective."""
+        _pausing.suspend(self.open("suspend"), timeout)
+
+    def resume(self, timeout=None):
+        """Undoes `suspend`. Collective."""
+        _pausing.resume(self.unclosed("resume"), timeout)
+
+    def memory_stats(self):
+        """(total, persistent, suspendable, suspended): three byte counts and a flag."""
+        return _pausing.memory_stats(self.unclosed("memory_stats"))
+
+    def register(self, x):
+        """A context manager within which `x` is registered, so that NCCL can skip copies."""
+        return Registration(self, self.open("register"), "register", x, None, None)
+
+    def register_window(self, x, *, symmetric=True, timeout=None):
+        """The same for a window, over memory from `ncclink.empty`. Collective."""
+        caller = "register_window"
+        return Registration(self, self.open(caller), caller, x, int(bool(symmetric)), timeout)
 
     def close(self, timeout=None):
         """Waits for issued work and destroys the handle. A borrowed one is only detached."""
         cdef Handle handle = self.handle
         if self.owns:
+            if handle.suspended:  # NCCL cannot free memory that it has given back
+                _pausing.resume(handle, timeout)
             if not handle.closed:
                 _closing.close(handle, timeout)
         elif handle is not None:
             Deadline("close", timeout)  # refuses the same bad timeouts as an owner does
+            for registration in handle.registrations[::-1]:
+                if registration._view() is self:
+                    registration.close()
             self.detach()
 
     def abort(self):
@@ -228,7 +311,8 @@ cdef class Communicator:
         return self
 
     def __exit__(self, error_type, error, traceback):
-        if error_type is not None or (self.owns and self.handle.refusal is not None):
+        unusable = self.owns and self.handle.refusal is not None and not self.handle.suspended
+        if error_type is not None or unusable:
             self.abort()
             return
         try:

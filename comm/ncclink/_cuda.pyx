@@ -13,6 +13,8 @@ from ._errors import Error
 
 cdef enum:
     NOT_READY = 600
+    CAPTURE_IMPLICIT = 906
+    RELAXED_CAPTURE = 2
     EVENT_WITHOUT_TIMING = 2
     STREAM_NON_BLOCKING = 1
     COMPUTE_CAPABILITY_MAJOR = 75
@@ -37,8 +39,10 @@ cdef struct Driver:
     int (*is_capturing)(void*, int*) noexcept nogil
     int (*allocate)(size_t*, size_t) noexcept nogil
     int (*pointer_attribute)(void*, int, size_t) noexcept nogil
+    int (*exchange_capture_mode)(int*) noexcept nogil
     # Few programs need these, so they are bound on first use.
     int (*free)(size_t) noexcept nogil
+    int (*synchronize)() noexcept nogil
     int (*copy)(size_t, size_t, size_t, void*) noexcept nogil
 
 cdef Driver driver
@@ -53,6 +57,7 @@ cdef bint bind(size_t library, void* slot, const char* name) noexcept:
 
 
 cdef bint bind_all(size_t library) noexcept:
+    bind(library, &driver.exchange_capture_mode, b"cuThreadExchangeStreamCaptureMode")
     return (
         bind(library, &driver.init, b"cuInit")
         and bind(library, &driver.error_name, b"cuGetErrorName")
@@ -71,6 +76,15 @@ cdef bint bind_all(size_t library) noexcept:
         and bind(library, &driver.allocate, b"cuMemAlloc_v2")
         and bind(library, &driver.pointer_attribute, b"cuPointerGetAttribute")
     )
+
+
+cdef inline int set_capture_mode(int mode) noexcept nogil:
+    """Returns the thread's previous mode. While any stream is being captured, CUDA forbids queries
+    and allocations in every mode but the relaxed one. Ours never concern the captured work.
+    """
+    if driver.exchange_capture_mode != NULL:
+        driver.exchange_capture_mode(&mode)
+    return mode
 
 
 cdef int bind_late(void* slot, const char* name) except -1:
@@ -149,6 +163,13 @@ cdef class Device:
     def make_current(self):
         check(driver.set_context(self.context), f"make device {self.index} current")
 
+    def synchronize(self):
+        """Waits for all the device's work, with no limit, and leaves it current."""
+        bind_late(&driver.synchronize, b"cuCtxSynchronize")
+        self.make_current()
+        with nogil:
+            driver.synchronize()
+
     cdef void* enter(self) noexcept:
         """Makes this device current, and returns what `leave` needs to undo that."""
         cdef void* previous = NULL
@@ -193,9 +214,11 @@ cdef class Device:
             return self.spare_scratch.pop()
         cdef void* previous = self.enter()
         with nogil:
+            mode = set_capture_mode(RELAXED_CAPTURE)
             result = driver.create_stream(&stream, STREAM_NON_BLOCKING)
             if result == 0:
                 result = driver.allocate(&pointer, 8)
+            set_capture_mode(mode)
         self.leave(previous)
         check(result, "prepare a barrier")
         return <size_t>stream, pointer
@@ -214,9 +237,11 @@ cdef class Device:
             bind_late(&driver.free, b"cuMemFree_v2")
         cdef void* previous = self.enter()
         with nogil:
+            mode = set_capture_mode(RELAXED_CAPTURE)
             if smaller:
                 driver.free(smaller)
             result = driver.allocate(&pointer, size)
+            set_capture_mode(mode)
         self.leave(previous)
         check(result, f"allocate {size} bytes")
         return pointer, size
@@ -224,7 +249,7 @@ cdef class Device:
     def return_buffer(self, buffer):
         self.spare_buffers.append(buffer)
 
-    cdef int copy(self, size_t target, size_t source, size_t size, size_t stream) except -1:
+    cpdef int copy(self, size_t target, size_t source, size_t size, size_t stream) except -1:
         """Between any two kinds of memory. With pageable memory it may wait for the stream."""
         bind_late(&driver.copy, b"cuMemcpyAsync")
         cdef void* previous = self.enter()
@@ -239,7 +264,9 @@ cdef int record(void* event, size_t stream) except -1:
 
 
 cdef int has_happened(void* event) except -1:
+    cdef int mode = set_capture_mode(RELAXED_CAPTURE)
     cdef int result = driver.query_event(event)
+    set_capture_mode(mode)
     if result == NOT_READY:
         return 0
     check(result, "finish the work on a stream")
@@ -251,3 +278,9 @@ cdef int is_capturing(size_t stream) except -1:
     if stream > LEGACY_STREAM:
         check(driver.is_capturing(<void*>stream, &status), "use the stream")
     return status != 0
+
+
+cdef bint default_stream_is_forbidden() noexcept:
+    """True while a stream that synchronises with it is being captured."""
+    cdef int status = 0
+    return driver.is_capturing(<void*>LEGACY_STREAM, &status) == CAPTURE_IMPLICIT

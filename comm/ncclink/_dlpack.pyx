@@ -2,7 +2,7 @@
 
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from ._array_kind cimport (
     CONJUGATE,
@@ -14,6 +14,16 @@ from ._array_kind cimport (
     Array,
     ArrayKind,
 )
+from ._dlpack_abi cimport (
+    DL_CPU,
+    DL_CUDA,
+    DL_CUDA_HOST,
+    DL_CUDA_MANAGED,
+    DL_IS_COPIED,
+    DL_READ_ONLY,
+    DLManagedTensorVersioned,
+    DLTensor,
+)
 from ._dtypes cimport COMPLEX, from_dlpack
 
 from ._array_kind import Unreadable
@@ -23,34 +33,6 @@ cdef extern from "<stdbool.h>":
     ctypedef bint c_bool "bool"
 
 ctypedef c_bool (*Predicate)(void*) noexcept
-
-cdef enum:
-    DL_CPU = 1
-    DL_CUDA = 2
-    DL_CUDA_HOST = 3
-    DL_CUDA_MANAGED = 13
-    DL_READ_ONLY = 1
-    DL_IS_COPIED = 2
-
-cdef struct DLTensor:
-    char* data
-    int32_t device_type
-    int32_t device_id
-    int32_t ndim
-    uint8_t code
-    uint8_t bits
-    uint16_t lanes
-    int64_t* shape
-    int64_t* strides
-    uint64_t byte_offset
-
-cdef struct DLManagedTensorVersioned:
-    uint32_t major
-    uint32_t minor
-    void* manager
-    void* deleter
-    uint64_t flags
-    DLTensor tensor
 
 cdef struct ExchangeApi:
     uint32_t major

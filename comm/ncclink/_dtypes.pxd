@@ -4,6 +4,7 @@ cdef enum Family:
 cdef struct DType:
     const char* name
     Family family
+    int code  # DLPack's
     size_t itemsize
     int nccl_type
     size_t parts  # NCCL elements in one of ours

@@ -25,7 +25,7 @@ cdef dict places = {}
 
 cdef int add(const char* name, int code, size_t itemsize, Family family, int nccl_type) except -1:
     parts = itemsize if family == OPAQUE else 2 if family == COMPLEX else 1
-    table[code][itemsize] = DType(name, family, itemsize, nccl_type, parts)
+    table[code][itemsize] = DType(name, family, code, itemsize, nccl_type, parts)
     places[name.decode()] = <size_t>&table[code][itemsize]
     return 0
 

@@ -46,6 +46,10 @@ class LibraryError(Error):
     __module__ = "ncclink"
 
 
+class MismatchError(Error, ValueError):
+    """NCCLINK_CHECK found that the ranks made different calls."""
+
+
 class MissingPackageError(LibraryError, ImportError):
     """An adapter's package is not installed."""
 

@@ -6,6 +6,7 @@ cdef class OpenGroup:
     cdef list handles
     cdef list entries
     cdef list unmatched
+    cdef list pending  # under NCCLINK_CHECK
 
     cdef int join(self, Handle handle, str caller) except -1
     cdef int add_stream(self, Handle handle, size_t stream) except -1

@@ -50,7 +50,7 @@ cdef class OpenGroup:
     """One thread's outermost group. It holds the lock of each handle until its end."""
 
     def __cinit__(self):
-        self.handles, self.entries, self.unmatched = [], [], []
+        self.handles, self.entries, self.unmatched, self.pending = [], [], [], []
 
     cdef int join(self, Handle handle, str caller) except -1:
         """Keeps the handle's lock, which the caller holds, until the group ends."""
@@ -208,6 +208,9 @@ cdef class group:
         open_groups -= 1
         try:
             end_outermost(current)
+            if current.pending:
+                from ._checking import compare_and_launch  # which needs this module
+                compare_and_launch(current.pending, True)
         except Exception as late:
             if error is None:
                 raise

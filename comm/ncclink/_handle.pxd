@@ -6,8 +6,9 @@ cdef class Handle:
     cdef object __weakref__
     cdef readonly size_t pointer
     cdef readonly int size, rank, device
-    cdef readonly bint owned, closed, aborted
+    cdef readonly bint owned, closed, aborted, revoked, suspended
     cdef public bint nonblocking
+    cdef readonly bint compares_calls
     cdef readonly double timeout
     cdef readonly Device gpu
     cdef readonly IssuedWork work
@@ -15,6 +16,8 @@ cdef class Handle:
     cdef public object is_alive
     cdef public object settings
     cdef public object unfinished_slot
+    cdef public object grow_id
+    cdef readonly list registrations
     cdef dict owners
     cdef readonly object kept
     cdef int process

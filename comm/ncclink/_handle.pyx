@@ -15,6 +15,7 @@ from . import _cuda, _nccl
 from ._errors import ClosedError, Error, NcclError
 from ._waiting import Deadline
 
+cdef str RECOVERY = "go on with shrink(), or call abort() and create a new one"
 cdef object handles = weakref.WeakValueDictionary()
 
 
@@ -44,7 +45,8 @@ cdef class Handle:
         self.gpu = _cuda.open_device(device)
         self.work = IssuedWork(self.gpu)
         self.lock = Lock()
-        self.owners = {}
+        self.owners, self.registrations = {}, []
+        self.compares_calls = os.environ.get("NCCLINK_CHECK", "") not in ("", "0")
         self.kept = weakref.WeakKeyDictionary()  # for each view, what lives until it closes
         stale = handles.get(pointer)
         if stale is not None:
@@ -69,7 +71,7 @@ cdef class Handle:
         """Returns True to the one caller that closed it."""
         if self.closed:
             return False
-        self.closed = True
+        self.closed, self.suspended = True, False
         self.refusal = ClosedError, f"the communicator {reason}"
         self.is_alive = None
         self.kept.clear()
@@ -83,23 +85,40 @@ cdef class Handle:
         self.stall_family()
         return True
 
-    def stall_family(self):
+    def stall_family(self, str cause="one that shares its resources was aborted"):
         """Communicators that share resources, and so a lock, share NCCL's abort flag too."""
         for other in list(handles.values()):
             if other.lock is self.lock:
-                other.mark_stalled("one that shares its resources was aborted")
+                other.mark_stalled(cause)
 
     def mark_stalled(self, str cause):
-        if self.refusal is None:
-            self.refusal = Error, (
-                f"the communicator is unusable since {cause}; call abort(), and create a new one"
-            )
+        if self.refusal is None or self.suspended:
+            self.suspended = False
+            self.refusal = Error, f"the communicator is unusable since {cause}; {RECOVERY}"
+
+    def mark_stopped(self, str how, bint revoked=False):
+        """Its work was cut short on purpose, so all that is left for `close` is to abort."""
+        if not self.closed:
+            self.failure, self.suspended = how, False
+            self.revoked |= revoked
+            self.refusal = Error, f"the communicator's work was stopped by {how}; close it"
+
+    def mark_suspended(self, bint suspended):
+        if self.refusal is None or self.suspended:
+            self.suspended = suspended
+            self.refusal = (Error, "the communicator is suspended; call resume()")
+            if not suspended:
+                self.refusal = None
+
+    def shares_resources(self):
+        others = [other for other in list(handles.values()) if other is not self]
+        return any([other.lock is self.lock and not other.closed for other in others])
 
     def mark_failed(self, error):
-        if self.refusal is None and isinstance(error, NcclError):
-            self.failure = str(error)
+        if (self.refusal is None or self.suspended) and isinstance(error, NcclError):
+            self.failure, self.suspended = str(error), False
             self.refusal = partial(NcclError, error.code), (
-                f"the communicator failed earlier ({error}); call abort(), and create a new one"
+                f"the communicator failed earlier ({error}); {RECOVERY}"
             )
 
     def is_closed(self):
@@ -121,15 +140,29 @@ cdef class Handle:
         if self.lock.try_acquire():
             return 0
         deadline = deadline or Deadline(caller, self.timeout)
-        self.lock.acquire(partial(self._keep_waiting, deadline))
+        self.lock.acquire(partial(self._keep_waiting, deadline, self.require_open))
         try:
             return self.require_open(caller)
         except BaseException:
             self.lock.release()
             raise
 
-    def _keep_waiting(self, deadline):
-        self.require_open(deadline.caller)
+    def acquire_in_any_state(self, deadline):
+        """Takes the lock of a handle that may have failed or be suspended, but is not closed."""
+        self.require_unclosed(deadline.caller)
+        self.lock.acquire(partial(self._keep_waiting, deadline, self.require_unclosed))
+        try:
+            self.require_unclosed(deadline.caller)
+        except BaseException:
+            self.lock.release()
+            raise
+
+    def require_unclosed(self, str caller):
+        if self.is_closed():
+            self.require_open(caller)
+
+    def _keep_waiting(self, deadline, require):
+        require(deadline.caller)
         deadline.check("another thread's call on this communicator")
 
     cdef int check_result(self, int result, str caller) except -1:

@@ -33,7 +33,7 @@ def init(
     *, store: object = None, config: object = None, device: object = None, timeout: Timeout = None
 ) -> Communicator:
     """Joins the ranks of torchrun, mpirun or srun, and makes this rank's device current."""
-    size, rank, local_rank = _read_launcher()
+    size, rank, local_rank = read_launcher()
     get_id: Callable[[Deadline], bytes]
     if store is not None:
         get_id = StoreExchange("init", store, size, rank, "init")
@@ -58,7 +58,8 @@ def _read_int(variable: str, low: int, high: int) -> int:
     return _arguments.integer("init", variable, number, low, high)
 
 
-def _read_launcher() -> tuple[int, int, int | None]:
+def read_launcher() -> tuple[int, int, int | None]:
+    """The size, the rank and the local rank."""
     for launcher in _LAUNCHERS:
         present = [name for name in launcher if os.environ.get(name)]
         if not present:

@@ -8,6 +8,7 @@ cdef class Mark:
 cdef class IssuedWork:
     cdef Device gpu
     cdef bint default_stream_used
+    cdef readonly bint was_captured
     cdef object marks
     cdef Mark newest
     cdef size_t marked, finished

@@ -6,10 +6,19 @@ stream is never touched again. The default stream cannot be, so its event waits 
 
 cimport cython
 
-from ._cuda cimport LEGACY_STREAM, PER_THREAD_STREAM, has_happened, is_capturing, record
+from ._cuda cimport (
+    LEGACY_STREAM,
+    PER_THREAD_STREAM,
+    default_stream_is_forbidden,
+    has_happened,
+    is_capturing,
+    record,
+)
 
 import collections
 import os
+
+from ._errors import Error
 
 # The work of communicators that were dropped without a close.
 cdef list orphans = []
@@ -44,6 +53,7 @@ cdef class IssuedWork:
             return self.reap() if self.finished != self.marked else 0
         if is_capturing(stream):
             # A captured event never completes, and the graph may be replayed at any time.
+            self.was_captured = True
             return self.pin(x, out)
         cdef Mark newest = self.newest
         if newest is not None and newest.stream == stream and newest.x is x and newest.out is out:
@@ -92,12 +102,20 @@ cdef class IssuedWork:
                 self.pinned[id(array)] = array
         return 0
 
+    def hold(self, anything):
+        self.pin(anything, None)
+
     def seal(self):
         """Returns a ticket for all the work so far, to pass to `is_done`."""
         cdef void* previous
         if self.default_stream_used:
             previous = self.gpu.enter()
             try:
+                if default_stream_is_forbidden():
+                    raise Error(
+                        "work on the default stream cannot be waited for while a CUDA graph is "
+                        "being captured; synchronize before the capture, or after it"
+                    )
                 self.mark(0, None, None)
             finally:
                 self.gpu.leave(previous)

@@ -2,6 +2,10 @@ from ._call cimport Call
 from ._handle cimport Handle
 
 cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except -1
+cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) except -1
+cdef int launch_premultiplied(
+    Handle handle, str caller, Call* call, x, out, bint hold, factor
+) except -1
 cdef int read_rank(str caller, str name, value, int size) except -1
 cdef int check_peer(Handle handle, str caller, int peer) except -1
 cdef int check_float8_reduction(Handle handle, str caller, Call* call) except -1

@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, final
 
 from ._handle import Handle
 from ._waiting import Deadline
@@ -24,3 +24,10 @@ def call_through(
 def check_health(handle: Handle, caller: str) -> None: ...
 def hold_until_done(handle: Handle, stream: int, arrays: object) -> None: ...
 def barrier(handle: Handle, stream: object, deadline: Deadline) -> None: ...
+
+@final
+class PendingCall:
+    handle: Handle
+    caller: str
+    def facts(self) -> tuple[int, int, int, int, int, int]: ...
+    def launch(self) -> None: ...

@@ -1,11 +1,24 @@
 """The one way into NCCL for calls that move data."""
 
-from ._call cimport ALL_REDUCE, BROADCAST, RECV, REDUCE, REDUCE_SCATTER, SEND, Operation, issue_call
-from ._cuda cimport PER_THREAD_STREAM
+cimport cython
+
+from ._call cimport (
+    ALL_REDUCE,
+    BARRIER,
+    BROADCAST,
+    RECV,
+    REDUCE,
+    REDUCE_SCATTER,
+    SEND,
+    Operation,
+    issue_call,
+)
+from ._cuda cimport PER_THREAD_STREAM, is_capturing
 from ._group cimport OpenGroup, current_group, open_groups
 from ._nccl cimport AVG, E4M3, E5M2, SUCCESS, SUM, UINT8, nccl
 from ._streams cimport read_stream
 
+from . import _newer
 from ._arguments import integer
 from ._errors import UnsupportedError
 from ._versions import format_version
@@ -16,6 +29,12 @@ cdef char host_scratch[8]
 
 cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except -1:
     """`x` and `out` own the buffers. With `hold`, they are kept until the stream is done."""
+    if handle.compares_calls:
+        return compare_first(handle, caller, call, x, out, hold, None)
+    return launch_now(handle, caller, call, x, out, hold)
+
+
+cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) except -1:
     cdef OpenGroup group = current_group() if open_groups else None
     cdef int result, size = handle.size, rank = handle.rank
     cdef void* previous = NULL
@@ -48,6 +67,77 @@ cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except
         if on_gpu:
             handle.gpu.leave(previous)
         handle.lock.release()
+    return 0
+
+
+cdef int launch_premultiplied(
+    Handle handle, str caller, Call* call, x, out, bint hold, factor
+) except -1:
+    """NCCL's op exists only for this call, so nobody has to destroy it."""
+    if handle.compares_calls:
+        return compare_first(handle, caller, call, x, out, hold, factor)
+    return launch_with_factor(handle, caller, call, x, out, hold, factor)
+
+
+cdef int launch_with_factor(
+    Handle handle, str caller, Call* call, x, out, bint hold, factor
+) except -1:
+    handle.enter(caller)
+    try:
+        handle.settle(caller)
+        call.op = _newer.create_premul_sum(caller, handle.pointer, call.type, factor.place)
+        try:
+            if factor.array is None:
+                return launch_now(handle, caller, call, x, out, hold)
+            return launch_now(handle, caller, call, (x, factor.array), out, True)
+        finally:
+            if handle.refusal is None:  # otherwise NCCL may be busy, and frees it with the handle
+                _newer.destroy_reduction(caller, handle.pointer, call.op)
+    finally:
+        handle.lock.release()
+
+
+@cython.final
+cdef class PendingCall:
+    """A call that waits for NCCLINK_CHECK's comparison."""
+
+    cdef Call call
+    cdef object x, out, factor
+    cdef bint hold
+    cdef readonly Handle handle
+    cdef readonly str caller
+
+    def facts(self):
+        cdef Call* call = &self.call
+        return <int>call.operation, call.count, call.type, call.op, call.root, call.source
+
+    def launch(self):
+        if self.factor is None:
+            launch_now(self.handle, self.caller, &self.call, self.x, self.out, self.hold)
+        else:
+            launch_with_factor(
+                self.handle, self.caller, &self.call, self.x, self.out, self.hold, self.factor
+            )
+
+
+cdef int compare_first(Handle handle, str caller, Call* call, x, out, bint hold, factor) except -1:
+    cdef PendingCall pending = PendingCall.__new__(PendingCall)
+    pending.handle, pending.caller, pending.call = handle, caller, call[0]
+    pending.x, pending.out, pending.hold, pending.factor = x, out, hold, factor
+    check_stream(handle, caller, call.stream)
+    cdef OpenGroup group = current_group()
+    if handle.gpu is not None and call.on_stream and is_capturing(call.stream):
+        pending.launch()  # a comparison makes the host wait, which a capture cannot
+    elif group is None:
+        from ._checking import compare_and_launch  # which needs this module
+        compare_and_launch([pending], False)
+    else:
+        handle.enter(caller)
+        try:
+            group.join(handle, caller)
+        finally:
+            handle.lock.release()
+        group.pending.append(pending)
     return 0
 
 
@@ -109,11 +199,15 @@ cdef int settle_holding(Handle handle, str caller, x, out) except -1:
         raise
 
 
-cdef int read_rank(str caller, str name, value, int size) except -1:
-    if type(value) is int and 0 <= value < size:
+cdef inline int read_index(str caller, str name, value, int highest, str cure) except -1:
+    if type(value) is int and 0 <= value <= highest:
         return value
-    cure = f"the communicator has {size} ranks, so pass 0 to {size - 1}"
-    return integer(caller, name, value, 0, size - 1, cure)
+    return integer(caller, name, value, 0, highest, cure.format(highest + 1, highest))
+
+
+cdef int read_rank(str caller, str name, value, int size) except -1:
+    cure = "the communicator has {} ranks, so pass 0 to {}"
+    return read_index(caller, name, value, size - 1, cure)
 
 
 cdef int check_peer(Handle handle, str caller, int peer) except -1:
@@ -151,8 +245,8 @@ def launch_raw(
     cdef Call call
     call.operation, call.send, call.recv, call.count = operation, <char*>send, <char*>recv, count
     call.stream, call.on_stream = stream, True
-    call.type = read_code(caller, "datatype", nccl_type, E5M2)
-    call.op = read_code(caller, "op", op, AVG)
+    call.type = read_index(caller, "datatype", nccl_type, E5M2, "")
+    call.op = read_index(caller, "op", op, AVG, "")
     name = "peer" if operation == SEND or operation == RECV else "root"
     call.root = read_rank(caller, name, root, handle.size)
     cdef bint is_root = call.root == handle.rank
@@ -168,16 +262,10 @@ def launch_raw(
     launch(handle, caller, &call, None, None, False)
 
 
-cdef int read_code(str caller, str name, value, int highest) except -1:
-    if type(value) is int and 0 <= value <= highest:
-        return value
-    return integer(caller, name, value, 0, highest)
-
-
 def barrier(Handle handle not None, stream, deadline):
     """An all-reduce of one byte, and a wait for it and for all the work before it."""
     cdef Call call
-    call.operation, call.count, call.type, call.op, call.root = ALL_REDUCE, 1, UINT8, SUM, 0
+    call.operation, call.count, call.type, call.op, call.root = BARRIER, 1, UINT8, SUM, 0
     call.on_stream = not nccl.is_host
     call.stream, call.send = 0, host_scratch
     scratch = None
@@ -186,6 +274,12 @@ def barrier(Handle handle not None, stream, deadline):
         call.stream, call.send = scratch[0], <char*><size_t>scratch[1]
     if stream is not None:
         read_stream("barrier", stream, handle.device, &call.stream)
+        if handle.gpu is not None and is_capturing(call.stream):
+            if scratch is not None:
+                handle.gpu.return_scratch(scratch)
+            raise UnsupportedError(
+                "barrier: it blocks the host, so a CUDA graph cannot capture it; move it out"
+            )
     call.recv = call.send
     launch(handle, "barrier", &call, None, None, False)
     try:

@@ -18,6 +18,7 @@ ctypedef int (*Query)(void*, int*) noexcept nogil
 ctypedef int (*Ending)(void*) noexcept nogil
 
 cdef struct Nccl:
+    void* library
     int version
     bint is_host
     int (*get_unique_id)(UniqueId*) noexcept nogil
@@ -31,8 +32,12 @@ cdef struct Nccl:
     # NULL except in the host library.
     void (*set_timeout)(void*, double) noexcept nogil
     void (*cancel)(void*) noexcept nogil
+    void (*stop)(void*) noexcept nogil
 
 cdef Nccl nccl
+
+cdef class Slot:
+    cdef void* handle
 
 cdef int load() except -1
 cpdef int check(int result, str caller) except -1

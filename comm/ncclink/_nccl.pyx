@@ -93,7 +93,7 @@ cdef int load() except -1:
     cdef int (*get_version)(int*) noexcept nogil
     cdef void (*set_interrupt_check)(int (*)() noexcept nogil) noexcept nogil
     binder.bind(&get_version, b"ncclGetVersion")
-    table.version = 0
+    table.library, table.version = binder.library, 0
     get_version(&table.version)
     if table.version < OLDEST_SUPPORTED:
         raise LibraryError(
@@ -117,6 +117,7 @@ cdef int load() except -1:
         binder.refuse(missing)
     binder.bind_if_present(&table.set_timeout, b"ncclinkHostSetTimeout")
     binder.bind_if_present(&table.cancel, b"ncclinkHostCancel")
+    binder.bind_if_present(&table.stop, b"ncclinkHostStop")
     table.is_host = binder.bind_if_present(&set_interrupt_check, b"ncclinkHostSetInterruptCheck")
     if table.is_host:
         set_interrupt_check(was_interrupted)
@@ -187,8 +188,6 @@ def identity(size_t comm, str caller):
 cdef class Slot:
     """Where NCCL stores a new handle, perhaps from its own thread after the call has returned."""
 
-    cdef void* handle
-
     def take(self):
         cdef void* handle = self.handle
         self.handle = NULL
@@ -226,10 +225,14 @@ def abort(size_t comm):
     return end(nccl.abort, comm)
 
 
-def close_stray_group():
-    """A failed init or destroy can leave NCCL's own group open, and then an abort only queues."""
+def open_group():
+    return nccl.calls.group_start()
+
+
+def close_group():
     with nogil:
-        nccl.calls.group_end()
+        result = nccl.calls.group_end()
+    return result
 
 
 def limit_host_waits(size_t comm, double seconds):
@@ -240,3 +243,8 @@ def limit_host_waits(size_t comm, double seconds):
 def cancel_host_waits(size_t comm):
     if nccl.cancel != NULL:
         nccl.cancel(<void*>comm)
+
+
+def stop_host_waits(size_t comm):
+    if nccl.stop != NULL:
+        nccl.stop(<void*>comm)

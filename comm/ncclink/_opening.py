@@ -1,7 +1,7 @@
-"""Getting a handle: creating, borrowing and splitting."""
+"""Getting a handle: creating and borrowing."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from . import _arguments, _linker, _nccl
 from ._adapters import Loan
@@ -15,8 +15,7 @@ from ._handle import Handle, find_handle
 from ._nccl import IN_PROGRESS
 from ._waiting import Deadline, Timeout, run_on_helper
 
-_NO_COLOR = -1
-_COMPARES_NET_NAMES = 22807
+Start = Callable[[_nccl.Slot, int, bytes, int, int], int]  # as `_nccl.init_rank`
 
 
 def create(
@@ -27,6 +26,7 @@ def create(
     config: object,
     device: object,
     timeout: Timeout,
+    start: Start = _nccl.init_rank,
 ) -> Handle:
     """`get_id` runs after every argument has been checked, since it may wait for peers."""
     deadline = Deadline(caller, timeout)
@@ -38,28 +38,74 @@ def create(
     def initialise(abandoned: threading.Event) -> Handle:
         make_current(index)
         slot = _nccl.Slot()
-        result = _nccl.init_rank(slot, size, uid, rank, copy.unsafe_get_ptr())
-        pointer = slot.take()
-        try:
-            _nccl.check(result, caller)
-            if not pointer:
-                raise Error(f"{caller}: NCCL returned no communicator")
-            waited = poll(pointer, caller, abandoned.is_set)
-        except BaseException as error:
-            _nccl.close_stray_group()
-            discard(pointer)
-            if isinstance(error, NcclError) and not _nccl.is_host() and not gpu_count():
-                error.add_note("No GPU is visible. `ncclink host COMMAND` runs without one.")
-            raise
+        result = start(slot, size, uid, rank, copy.unsafe_get_ptr())
+        (pointer,), waited = await_handles(caller, result, [slot], abandoned.is_set)
         handle = Handle(pointer, size, rank, index, True, deadline.seconds)
-        _apply(handle, settings, waited or result == IN_PROGRESS)
+        apply_settings(handle, settings, waited)
         return handle
 
     awaited = f"all {size} ranks to join; check that each calls with this size and the same id"
     return run_on_helper(initialise, deadline, awaited, abort_unseen)
 
 
-def _apply(handle: Handle, settings: dict[str, Setting], seen_in_progress: bool) -> None:
+def create_all(devices: object, config: object, timeout: Timeout) -> list[Handle]:
+    """ncclCommInitAll takes no config, so this is the group of calls that it would make."""
+    caller, deadline = "create_all", Deadline("create_all", timeout)
+    refuse_inside_group(caller)
+    if devices is None:
+        devices = range(gpu_count() or 1)
+    if isinstance(devices, str) or not isinstance(devices, Iterable):
+        raise TypeError(f"{caller}: devices must be a list, not {_arguments.show(devices)}")
+    indices = [choose_device(caller, device) for device in devices]
+    if not indices or len(set(indices)) != len(indices):
+        raise ValueError(f"{caller}: devices={indices} must list different devices, at least one")
+    copy, settings = prepare(caller, config, _nccl.version())
+    uid, size = _nccl.unique_id(), len(indices)
+
+    def initialise(abandoned: threading.Event) -> list[Handle]:
+        slots, result = [_nccl.Slot() for _ in indices], _nccl.SUCCESS
+        for index in indices:
+            make_current(index)  # so that a failure to open one comes before the group
+        _nccl.check(_nccl.open_group(), caller)
+        for rank, (index, slot) in enumerate(zip(indices, slots, strict=True)):
+            if result in (_nccl.SUCCESS, IN_PROGRESS):
+                make_current(index)
+                result = _nccl.init_rank(slot, size, uid, rank, copy.unsafe_get_ptr())
+        ended = _nccl.close_group()
+        result = ended if result in (_nccl.SUCCESS, IN_PROGRESS) else result
+        pointers, waited = await_handles(caller, result, slots, abandoned.is_set)
+        handles = [
+            Handle(pointer, size, rank, indices[rank], True, deadline.seconds)
+            for rank, pointer in enumerate(pointers)
+        ]
+        for handle in handles:
+            apply_settings(handle, settings, waited)
+        return handles
+
+    return run_on_helper(initialise, deadline, "NCCL", lambda late: list(map(abort_unseen, late)))
+
+
+def await_handles(
+    caller: str, result: int, slots: list[_nccl.Slot], give_up: Callable[[], bool]
+) -> tuple[list[int], bool]:
+    """Finishes a call that has stored new handles. Returns them, and whether NCCL made us wait."""
+    pointers = [slot.take() for slot in slots]
+    try:
+        _nccl.check(result, caller)
+        if not all(pointers):
+            raise Error(f"{caller}: NCCL returned no communicator")
+        waits = [poll(pointer, caller, give_up) for pointer in pointers]
+    except BaseException as error:
+        _nccl.close_group()  # a failed init can leave NCCL's open; an abort would only queue
+        for pointer in pointers:
+            discard(pointer)
+        if isinstance(error, NcclError) and not _nccl.is_host() and not gpu_count():
+            error.add_note("No GPU is visible. `ncclink host COMMAND` runs without one.")
+        raise
+    return pointers, any(waits) or result == IN_PROGRESS
+
+
+def apply_settings(handle: Handle, settings: dict[str, Setting], seen_in_progress: bool) -> None:
     handle.settings = settings
     handle.nonblocking = seen_in_progress or not settings["blocking"].value
 
@@ -95,78 +141,3 @@ def _adopt_afresh(deadline: Deadline, pointer: int, earlier: Handle | None) -> H
     handle = Handle(pointer, *identity, False, deadline.seconds)
     handle.nonblocking = waited or not effective_settings({}, _nccl.version())["blocking"].value
     return handle
-
-
-def split(
-    parent: Handle, color: object, key: object, config: object, timeout: Timeout
-) -> Handle | None:
-    deadline = Deadline("split", timeout, parent.timeout)
-    refuse_inside_group("split")
-    limit = _arguments.INT_MAX
-    cure = "pass 0 or more, or None to join no group"
-    chosen = (
-        _NO_COLOR if color is None else _arguments.integer("split", "color", color, 0, limit, cure)
-    )
-    order = parent.rank if key is None else _arguments.integer("split", "key", key, -limit, limit)
-    # NCCL must never see a bad config here: rejecting one corrupts the parent.
-    copy, settings = (None, None) if config is None else prepare("split", config, _nccl.version())
-    shares = parent.settings is not None and bool(parent.settings["split_share"].value)
-    if shares and settings is not None and parent.settings is not None:
-        _check_same_network(parent.settings["net_name"].value, settings["net_name"].value)
-
-    def divide(_abandoned: threading.Event) -> Handle | None:
-        # It goes on when the caller gives up: only an abort of the parent ends NCCL's wait.
-        slot = parent.unfinished_slot = _nccl.Slot()
-        try:
-            make_current(parent.device)
-            address = 0 if copy is None else copy.unsafe_get_ptr()
-            _nccl.check(_nccl.split(parent.pointer, chosen, order, slot, address), "split")
-            poll(parent.pointer, "split", parent.is_closed)
-        except (NcclError, TimeoutError) as error:
-            failed_child = slot.take()
-            discard(failed_child)
-            if failed_child and shares:
-                parent.stall_family()
-            if _nccl.async_state(parent.pointer) != _nccl.SUCCESS:
-                parent.mark_failed(error)
-            raise
-        else:
-            pointer = slot.take()
-        finally:
-            parent.lock.release()
-        if not pointer:
-            return None
-        size, rank, _ = _nccl.identity(pointer, "split")
-        child = Handle(pointer, size, rank, parent.device, True, deadline.seconds)
-        if settings is None:
-            child.settings, child.nonblocking = parent.settings, parent.nonblocking
-        else:
-            _apply(child, settings, False)
-        if shares:  # NCCL allows one thread at a time among communicators that share resources
-            child.lock = parent.lock
-        return child
-
-    parent.acquire("split", deadline)
-    try:
-        parent.settle("split")
-    except BaseException:
-        parent.lock.release()
-        raise
-    parent.lock.disown()
-    try:
-        return run_on_helper(divide, deadline, "every rank to call split", abort_unseen)
-    except BaseException as error:
-        if not isinstance(error, Error):
-            parent.mark_stalled(f"split was ended by {type(error).__name__}")
-        raise
-
-
-def _check_same_network(parents: object, own: object) -> None:
-    """NCCL compares the two names without checking that the parent has one."""
-    if own is None or _nccl.version() < _COMPARES_NET_NAMES:
-        return
-    if parents is None or str(parents).lower() != str(own).lower():
-        raise ValueError(
-            f"split: config field net_name={own!r} differs from the parent's ({parents!r}), whose "
-            "resources it shares; leave it unset, or create the parent without split_share"
-        )

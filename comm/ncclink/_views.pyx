@@ -3,7 +3,7 @@
 cimport cython
 
 from ._array_kind cimport HOST, NO_MEMORY, SOUND, Array, ArrayKind
-from ._arrays cimport kind_of
+from ._arrays cimport INPUT, kind_of, read_array
 from ._dtypes cimport DType, from_name
 
 from ._array_kind import Unreadable
@@ -52,3 +52,10 @@ cdef class View:
         if self.on_host or not self.kind.own_stream(self.array, &self.described, &stream):
             return None
         return stream
+
+
+def checked_view(str caller, str name, x, int device):
+    """Refuses `x` as a collective would refuse its input."""
+    cdef Array array
+    read_array(caller, name, x, INPUT, device, &array)
+    return View(x)

@@ -20,6 +20,7 @@ from .._communicator import Communicator, open_handle
 from .._errors import ClosedError, UnsupportedError
 from .._handle import Handle
 from .._library import require_same_nccl
+from .._waiting import Deadline
 
 
 def require_shared_library(caller: str) -> None:
@@ -104,7 +105,12 @@ class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
         return self._unless_closed("nranks").size
 
     def get_async_error(self) -> Any:
-        return _bindings.Result(_nccl.async_state(self._unless_closed("get_async_error").pointer))
+        handle = self._unless_closed("get_async_error")
+        handle.acquire_in_any_state(Deadline("get_async_error", handle.timeout))
+        try:
+            return _bindings.Result(_nccl.async_state(handle.pointer))
+        finally:
+            handle.lock.release()
 
     def get_last_error(self) -> str:
         self._unless_closed("get_last_error")

@@ -1,0 +1,155 @@
+"""`empty`: memory from NCCL's allocator, which other libraries take through DLPack."""
+
+cimport cython
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
+from posix.unistd cimport getpid
+
+from ._dlpack_abi cimport DL_CPU, DL_CUDA, DLManagedTensor, DLManagedTensorVersioned, DLTensor
+from ._dtypes cimport DType, from_name
+
+import math
+from functools import partial
+
+from . import _cuda, _nccl, _newer
+from ._arguments import integer, show
+from ._devices import choose_device, make_current
+from ._waiting import Deadline, run_on_helper, start_thread
+
+
+cdef extern from "Python.h":
+    bint Py_IsInitialized() nogil
+    bint is_valid "PyCapsule_IsValid"(PyObject*, const char*)
+    void* pointer_in "PyCapsule_GetPointer"(PyObject*, const char*)
+    object new_capsule "PyCapsule_New"(void*, const char*, void (*)(PyObject*) noexcept)
+
+cdef enum:
+    MOST_DIMENSIONS = 32
+
+
+def _free_when_idle(gpu, pointer):
+    """ncclMemFree, unlike cudaFree, does not wait for the work that may still use the memory."""
+    gpu.synchronize()
+    _newer.free(pointer)
+
+
+@cython.final
+cdef class Allocation:
+    """An array that has memory and DLPack, and nothing else."""
+
+    cdef object __weakref__
+    cdef DLTensor tensor
+    cdef int64_t lengths[MOST_DIMENSIONS]
+    cdef int64_t steps[MOST_DIMENSIONS]
+    cdef int process
+    cdef object gpu
+    cdef readonly tuple shape
+    cdef readonly str dtype
+
+    def __init__(self, *args, **kwargs):
+        raise TypeError("use ncclink.empty")
+
+    def __del__(self):
+        pointer, self.tensor.data = <size_t>self.tensor.data, NULL
+        if not pointer or self.process != getpid() or start_thread is None:
+            return
+        if self.gpu is None:
+            _newer.free(pointer)
+        else:  # a finalizer must never wait
+            start_thread(partial(_free_when_idle, self.gpu, pointer))
+
+    def __dlpack_device__(self):
+        return self.tensor.device_type, self.tensor.device_id
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("an ncclink array is only given where it is, and never as a copy")
+        cdef DLManagedTensorVersioned* versioned
+        cdef DLManagedTensor* older
+        if max_version is not None and max_version[0] >= 1:
+            versioned = <DLManagedTensorVersioned*>allocate_export(self)
+            versioned.major, versioned.tensor = 1, self.tensor
+            versioned.manager, versioned.deleter = <void*>self, delete_versioned
+            return new_capsule(versioned, b"dltensor_versioned", drop_unused)
+        older = <DLManagedTensor*>allocate_export(self)
+        older.tensor, older.manager, older.deleter = self.tensor, <void*>self, delete_older
+        return new_capsule(older, b"dltensor", drop_unused)
+
+    def __repr__(self):
+        return f"<ncclink array of {self.dtype}, shape {self.shape}>"
+
+
+cdef void* allocate_export(Allocation owner) except NULL:
+    cdef void* export = calloc(1, sizeof(DLManagedTensorVersioned))
+    if export == NULL:
+        raise MemoryError
+    Py_INCREF(owner)
+    return export
+
+
+cdef void end_export(void* export, void* owner) noexcept nogil:
+    """Any thread may call a deleter, even after Python has ended."""
+    if Py_IsInitialized():
+        release_owner(owner)
+    free(export)
+
+
+cdef void release_owner(void* owner) noexcept with gil:
+    Py_DECREF(<object>owner)
+
+
+cdef void delete_versioned(DLManagedTensorVersioned* export) noexcept nogil:
+    end_export(export, export.manager)
+
+
+cdef void delete_older(DLManagedTensor* export) noexcept nogil:
+    end_export(export, export.manager)
+
+
+cdef void drop_unused(PyObject* capsule) noexcept:
+    """A consumer renames the capsule, and then calls the deleter itself."""
+    if is_valid(capsule, b"dltensor_versioned"):
+        delete_versioned(<DLManagedTensorVersioned*>pointer_in(capsule, b"dltensor_versioned"))
+    elif is_valid(capsule, b"dltensor"):
+        delete_older(<DLManagedTensor*>pointer_in(capsule, b"dltensor"))
+
+
+cdef const DType* read_dtype(dtype) except NULL:
+    name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
+    cdef const DType* found = from_name("bool" if name == "bool_" else name)
+    if found == NULL:
+        raise TypeError(f"empty: dtype={dtype!r} is no type that NCCL carries, such as 'float32'")
+    return found
+
+
+def empty(shape, dtype="float32", *, device=None):
+    """Memory from `ncclMemAlloc`, for `torch.from_dlpack` or `cupy.from_dlpack`."""
+    if not hasattr(shape, "__iter__"):
+        shape = (shape,)
+    lengths = tuple([integer("empty", "shape", length, 0, 1 << 48) for length in shape])
+    cdef const DType* element = read_dtype(dtype)
+    size = math.prod(lengths) * element.itemsize
+    if len(lengths) > MOST_DIMENSIONS or size >= 1 << 48:
+        raise ValueError(f"empty: shape={show(str(lengths))} is too large")
+    _newer.require("empty", "ncclMemAlloc")
+    index = choose_device("empty", device)
+
+    cdef Allocation array = Allocation.__new__(Allocation)
+    array.shape, array.dtype, array.process = lengths, element.name.decode(), getpid()
+    array.gpu = None if _nccl.is_host() else _cuda.open_device(index)
+    array.tensor.device_type = DL_CPU if _nccl.is_host() else DL_CUDA
+    array.tensor.device_id = 0 if _nccl.is_host() else index
+    array.tensor.ndim, array.tensor.lanes = len(lengths), 1
+    array.tensor.code, array.tensor.bits = element.code, 8 * element.itemsize
+    array.tensor.shape, array.tensor.strides = array.lengths, array.steps
+    for axis, length in enumerate(lengths):
+        array.lengths[axis], array.steps[axis] = length, math.prod(lengths[axis + 1 :]) % (1 << 62)
+
+    def allocate(_abandoned):
+        make_current(index)  # on a helper, so that the caller's device stays as it is
+        array.tensor.data = <char*><size_t>_newer.allocate("empty", size)
+
+    run_on_helper(allocate, Deadline("empty", None), "NCCL's allocator")
+    return array

@@ -1,0 +1,156 @@
+"""NCCLINK_CHECK=1: the ranks compare each call before any of its data moves.
+
+For a collective they all-gather a description, and for a transfer its two ends swap one. A group's
+descriptions travel in one group too, so they wait for each other no more than its calls would.
+"""
+
+import contextlib
+import struct
+from collections.abc import Sequence
+
+from ._call import Operation
+from ._channel import HEADER_BYTES, Channel
+from ._errors import Error, MismatchError
+from ._group import group
+from ._handle import Handle
+from ._launch import PendingCall
+
+_MAGIC = b"nclkchk1"
+_RECORD = struct.Struct(f"<8siQiii{HEADER_BYTES - 32}x")
+_TYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 e4m3 e5m2".split()  # noqa: SIM905
+_REDUCTIONS = ("sum", "prod", "max", "min", "avg")
+_REDUCES = (Operation.ALL_REDUCE, Operation.REDUCE, Operation.REDUCE_SCATTER)
+_ROOTED = (Operation.BROADCAST, Operation.REDUCE, Operation.GATHER, Operation.SCATTER)
+_OPPOSITES = {Operation.SEND: Operation.RECV, Operation.RECV: Operation.SEND}
+
+
+class _Comparison:
+    """One call, or half of a sendrecv. In the bucket it has its own record, then the others'."""
+
+    def __init__(self, call: PendingCall, operation: Operation, root: int) -> None:
+        _, self._count, self._type, self._op, _, _ = call.facts()
+        self.call, self.operation, self.root = call, operation, root
+        self.is_transfer = operation in _OPPOSITES
+        self.size = HEADER_BYTES * (1 + (1 if self.is_transfer else call.handle.size))
+        self.own = self._record(operation, root).ljust(self.size, b"\0")
+
+    def _record(self, operation: Operation, root: int) -> bytes:
+        op = self._op if operation in _REDUCES else 0
+        root = root if operation in _ROOTED or self.is_transfer else 0
+        return _RECORD.pack(_MAGIC, operation, self._count, self._type, op, root)
+
+    def exchange(self, channel: Channel, own: int) -> None:
+        others = own + HEADER_BYTES
+        if self.is_transfer:
+            channel.issue(Operation.SEND, own, own, HEADER_BYTES, self.root, None)
+            channel.issue(Operation.RECV, others, others, HEADER_BYTES, self.root, None)
+        else:
+            channel.issue(Operation.ALL_GATHER, own, others, HEADER_BYTES, 0, None)
+
+    def differences(self, area: bytes) -> list[str]:
+        rank = self.call.handle.rank
+        own, *others = (area[at : at + HEADER_BYTES] for at in range(0, self.size, HEADER_BYTES))
+        if not any(map(any, others)):
+            raise Error(
+                f"{self.call.caller}: NCCLINK_CHECK got no answer, as happens inside another "
+                "library's groupStart(); use `with ncclink.group()`"
+            )
+        if not self.is_transfer:
+            return _describe_all(dict(enumerate(others))) if len(set(others)) > 1 else []
+        if others[0] == self._record(_OPPOSITES[self.operation], rank):
+            return []
+        return _describe_all(dict(sorted({rank: own, self.root: others[0]}.items())))
+
+
+def _describe(record: bytes) -> str:
+    magic, code, count, nccl_type, op, root = _RECORD.unpack(record)
+    if magic != _MAGIC:
+        return "something else, or has no NCCLINK_CHECK"
+    operation = Operation(code)
+    facts = [f"count={count}", f"type={_TYPES[nccl_type]}"] * (operation != Operation.BARRIER)
+    facts += [f"op={_REDUCTIONS[op]}"] * (operation in _REDUCES)
+    facts += [f"root={root}"] * (operation in _ROOTED) + [f"peer={root}"] * (
+        operation in _OPPOSITES
+    )
+    return f"{operation.name.lower()}({', '.join(facts)})"
+
+
+def _describe_all(records: dict[int, bytes]) -> list[str]:
+    ranks: dict[str, list[str]] = {}
+    for rank, record in records.items():
+        ranks.setdefault(_describe(record), []).append(str(rank))
+    return [
+        f"{'ranks' if len(who) > 1 else 'rank'} {', '.join(who)} called {text}"
+        for text, who in ranks.items()
+    ]
+
+
+def _comparisons(call: PendingCall) -> list[_Comparison]:
+    code, _, _, _, root, source = call.facts()
+    halves = [(Operation(code), root)]
+    if code == Operation.SEND_RECV:
+        halves = [(Operation.SEND, root), (Operation.RECV, source)]
+    to_self = (Operation.SEND, call.handle.rank), (Operation.RECV, call.handle.rank)
+    return [_Comparison(call, *half) for half in halves if half not in to_self]
+
+
+def _pair_up(comparisons: list[_Comparison]) -> list[_Comparison]:
+    """Orders them so that each transfer's description meets that of its partner.
+
+    Two ranks may list a send and a recv in any order, so both take what the lower rank sends first.
+    """
+
+    def turn(each: _Comparison) -> int:
+        if not each.is_transfer:
+            return 0
+        is_lower = each.call.handle.rank < each.root
+        return 1 if is_lower == (each.operation == Operation.SEND) else 2
+
+    return sorted(comparisons, key=turn)
+
+
+def _compare(
+    channels: dict[Handle, Channel], plans: dict[Handle, list[_Comparison]]
+) -> list[tuple[PendingCall, list[str]]]:
+    for handle, plan in plans.items():
+        channels[handle].reserve(sum(each.size for each in plan))
+        channels[handle].upload(b"".join(each.own for each in plan))
+    with group():
+        for handle, plan in plans.items():
+            place = channels[handle].bucket
+            for each in plan:
+                each.exchange(channels[handle], place)
+                place += each.size
+    found = []
+    for handle, plan in plans.items():
+        areas = bytes(channels[handle].download(sum(each.size for each in plan)))
+        for each in plan:
+            found.append((each.call, each.differences(areas[: each.size])))
+            areas = areas[each.size :]
+    return [(call, lines) for call, lines in found if lines]
+
+
+def compare_and_launch(calls: Sequence[PendingCall], grouped: bool) -> None:
+    """Launches those on which the ranks agree, since other ranks may be waiting for them."""
+    plans: dict[Handle, list[_Comparison]] = {}
+    for call in calls:
+        plans.setdefault(call.handle, []).extend(_comparisons(call))
+    with contextlib.ExitStack() as stack:
+        channels = {h: stack.enter_context(Channel(h, calls[0].caller)) for h in plans}
+        try:
+            differing = _compare(channels, {h: _pair_up(plan) for h, plan in plans.items() if plan})
+        except BaseException as error:
+            for handle, channel in channels.items():
+                handle.work.hold(channel.host_memory)
+                handle.mark_stalled(f"NCCLINK_CHECK was ended by {type(error).__name__}")
+            error.add_note("NCCLINK_CHECK was comparing this call with the other ranks'.")
+            raise
+        with group() if grouped else contextlib.nullcontext():
+            for call in calls:
+                if not any(call is other for other, _ in differing):
+                    call.launch()
+    if differing:
+        listed = "".join(f"\n  {line}" for _, lines in differing for line in lines)
+        raise MismatchError(
+            f"{differing[0][0].caller}: the ranks disagree, so this moved no data:{listed}"
+        )

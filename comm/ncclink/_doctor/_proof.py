@@ -1,0 +1,101 @@
+"""`doctor --check`: chooses the engine, starts the ranks, and collects their verdicts."""
+
+import os
+import sys
+import threading
+from functools import partial
+
+from .. import _cuda, _init, testing
+from .._library import library_info
+from .._locate import HOST_LIBRARY, host_environment
+from ._probes import Facts, ask
+from ._steps import PACKAGES, run_steps, step
+from ._survey import is_installed
+
+_ALLOWS_SHARED_GPU = 23003
+_HOST = "ncclink's host library"
+
+
+def is_under_launcher() -> bool:
+    """A Slurm allocation of one task is a shell, more likely than a launch."""
+    try:
+        return _init.read_launcher()[0] > 1 or "TORCHELASTIC_RUN_ID" in os.environ
+    except ValueError:
+        return False
+
+
+def _why_host(gpus: int) -> str | None:
+    if os.environ.get("NCCLINK_LIBRARY") == "host":
+        return "NCCLINK_LIBRARY=host"
+    return None if gpus else "no GPU was found"
+
+
+def _reasons_to_skip(packages: Facts) -> dict[str, str]:
+    return {
+        name: facts.get("error", "it is not installed")
+        for name, facts in packages.items()
+        if "error" in facts or not facts["installed"]
+    }
+
+
+def _verdict(engine: str, steps: list[Facts]) -> Facts:
+    passed = all(each["result"] != "failed" for each in steps)
+    return {"engine": engine, "steps": steps, "passed": passed}
+
+
+def _failure(error: BaseException) -> list[Facts]:
+    return [step("running the ranks", "failed", f"{type(error).__name__}: {error}")]
+
+
+def run_locally(found: Facts, timeout: float) -> Facts:
+    gpus, env, packages = len(found["gpus"]["devices"]), {}, found["packages"]
+    if why := _why_host(gpus):
+        ranks, engine = 2, f"{_HOST} with 2 ranks, since {why}"
+        # A package that only lacks a real NCCL works here.
+        packages = {n: f for n, f in packages.items() if not ("error" in f and "version" in f)}
+    else:
+        ours: Facts = next(
+            (each for each in found["libraries"] if "ncclink" in each["used_by"]), {}
+        )
+        ranks = 2 if gpus == 1 and ours.get("code", 0) >= _ALLOWS_SHARED_GPU else gpus
+        env = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if ranks > gpus else {}
+        engine = f"NCCL {ours.get('version', '(missing)')} with {ranks} rank(s) on {gpus} GPU(s)"
+    work = partial(run_steps, _reasons_to_skip(packages), timeout)
+    try:
+        by_rank = testing.run(work, ranks, timeout, host=bool(why), env=env)
+    except Exception as error:
+        return _verdict(engine, _failure(error))
+    worst = [
+        next((each for each in same if each["result"] == "failed"), same[0])
+        for same in zip(*by_rank, strict=False)
+    ]
+    return _verdict(engine, worst)
+
+
+def run_as_one_rank(timeout: float) -> Facts:
+    why = _why_host(_cuda.device_count())
+    if why and HOST_LIBRARY.name not in os.environ.get("LD_PRELOAD", ""):
+        command = [sys.executable, "-m", "ncclink", *sys.argv[1:]]
+        os.execve(sys.executable, command, host_environment(os.environ))
+
+    def give_up() -> None:
+        print(f"ncclink doctor: the check FAILED: it timed out after {timeout:g} s", flush=True)
+        os._exit(1)  # a first collective can wait inside NCCL, where nothing else reaches
+
+    watchdog = threading.Timer(timeout, give_up)
+    watchdog.daemon = True
+    watchdog.start()
+    packages = {
+        name: {"installed": is_installed(name)} | (ask(name, timeout) if is_installed(name) else {})
+        for name in PACKAGES
+    }
+    engine = _HOST if why else "NCCL"
+    try:
+        if not why:
+            engine += " " + ".".join(map(str, library_info().version))
+        steps = run_steps(_reasons_to_skip(packages), timeout)
+    except Exception as error:
+        steps = _failure(error)
+    watchdog.cancel()
+    engine += f" with the launcher's {_init.read_launcher()[0]} rank(s)"
+    return _verdict(engine, steps) | {"rank": _init.read_launcher()[1]}

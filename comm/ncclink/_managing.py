@@ -1,0 +1,72 @@
+"""Makes a slow NCCL call on a handle: under its lock, and on a helper thread."""
+
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from . import _nccl
+from ._closing import poll
+from ._devices import make_current
+from ._errors import Error, NcclError
+from ._group import refuse_inside_group
+from ._handle import Handle
+from ._waiting import Deadline, run_on_helper
+
+_T = TypeVar("_T")
+
+
+def manage(
+    handle: Handle,
+    deadline: Deadline,
+    awaited: str,
+    work: Callable[[], _T],
+    *,
+    any_state: bool = False,
+    discard: Callable[[_T], object] = lambda _: None,
+    first: Callable[[], object] | None = None,
+) -> _T:
+    """`work` goes on when the caller gives up, since only an abort ends NCCL's wait.
+
+    With `any_state`, the handle may have failed, or be suspended. `first` runs before the lock is
+    taken, once nothing can refuse the call.
+    """
+    caller = deadline.caller
+    refuse_inside_group(caller)
+    if handle.lock.is_mine():
+        raise Error(f"{caller}: this thread is inside a call on the communicator")
+
+    def locked(_abandoned: threading.Event) -> _T:
+        try:
+            make_current(handle.device)
+            return work()
+        except NcclError as error:
+            if not handle.is_closed() and _nccl.async_state(handle.pointer) != _nccl.SUCCESS:
+                handle.mark_failed(error)
+            raise
+        finally:
+            handle.lock.release()
+
+    if first is not None:
+        first()
+    if any_state:
+        handle.acquire_in_any_state(deadline)
+    else:
+        handle.acquire(caller, deadline)
+        try:
+            handle.settle(caller)
+        except BaseException:
+            handle.lock.release()
+            raise
+    handle.lock.disown()
+    try:
+        return run_on_helper(locked, deadline, awaited, discard)
+    except BaseException as error:
+        if not isinstance(error, Error):
+            handle.mark_stalled(f"{caller} was ended by {type(error).__name__}")
+        raise
+
+
+def finish(handle: Handle, caller: str, result: int) -> None:
+    """Checks a call that `work` made, and waits until a nonblocking communicator has ended it."""
+    _nccl.check(result, caller)
+    poll(handle.pointer, caller, handle.is_closed)

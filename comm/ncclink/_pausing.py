@@ -1,0 +1,102 @@
+"""Revoke, suspend and resume, and the memory statistics that go with them."""
+
+from typing import NamedTuple
+
+from . import _nccl, _newer
+from ._errors import Error, UnsupportedError
+from ._group import refuse_inside_group
+from ._handle import Handle
+from ._managing import finish, manage
+from ._waiting import Deadline, Timeout
+
+_SUSPEND_MEMORY = 1
+_SUSPENDABLE, _IS_SUSPENDED, _PERSISTENT, _TOTAL = range(4)
+
+
+class MemoryStats(NamedTuple):
+    total: int
+    persistent: int
+    suspendable: int
+    suspended: bool
+
+
+def _begin(handle: Handle, caller: str, function: str, timeout: Timeout) -> Deadline:
+    deadline = Deadline(caller, timeout, handle.timeout)
+    _newer.require(caller, function)
+    refuse_inside_group(caller)
+    if not handle.owned:
+        raise UnsupportedError(
+            f"{caller}: the library that owns this communicator would not know, and would go on "
+            "using it; create one with ncclink"
+        )
+    return deadline
+
+
+def revoke_now(handle: Handle, caller: str) -> None:
+    """For a helper thread that has the lock."""
+    if not handle.revoked:
+        handle.mark_stopped(caller, revoked=True)
+        finish(handle, caller, _newer.call_with_flags("ncclCommRevoke", handle.pointer, 0))
+
+
+def revoke(handle: Handle, timeout: Timeout) -> None:
+    deadline = _begin(handle, "revoke", "ncclCommRevoke", timeout)
+    if handle.suspended:
+        handle.require_open("revoke")
+    if not handle.revoked:
+        work, first = (lambda: revoke_now(handle, "revoke")), (lambda: stop_work(handle, "revoke"))
+        manage(handle, deadline, "NCCL to stop its work", work, any_state=True, first=first)
+
+
+def stop_work(handle: Handle, caller: str) -> None:
+    """Makes other threads leave their waits, so that the lock comes free."""
+    handle.mark_stopped(caller)
+    handle.stall_family("the work of one that shares its resources was stopped")
+    _nccl.stop_host_waits(handle.pointer)
+
+
+def suspend(handle: Handle, timeout: Timeout) -> None:
+    deadline = _begin(handle, "suspend", "ncclCommSuspend", timeout)
+    if handle.shares_resources():
+        raise UnsupportedError(
+            "suspend: NCCL cannot suspend communicators that share resources; create the parent "
+            "without split_share and shrink_share"
+        )
+    handle.synchronize(deadline)
+
+    def work() -> None:
+        result = _newer.call_with_flags("ncclCommSuspend", handle.pointer, _SUSPEND_MEMORY)
+        finish(handle, "suspend", result)
+        handle.mark_suspended(True)
+
+    manage(handle, deadline, "every rank to call suspend", work)
+
+
+def resume(handle: Handle, timeout: Timeout) -> None:
+    deadline = _begin(handle, "resume", "ncclCommResume", timeout)
+
+    def work() -> None:
+        if not handle.suspended:
+            handle.require_open("resume")
+            raise Error("resume: the communicator is not suspended")
+        finish(handle, "resume", _newer.call_with_flags("ncclCommResume", handle.pointer, 0))
+        handle.mark_suspended(False)
+
+    manage(handle, deadline, "every rank to call resume", work, any_state=True)
+
+
+def memory_stats(handle: Handle) -> MemoryStats:
+    caller = "memory_stats"
+    _newer.require(caller, "ncclCommMemStats")
+    handle.acquire_in_any_state(Deadline(caller, handle.timeout))
+    try:
+        if not handle.suspended:
+            handle.require_open(caller)
+            handle.settle(caller)
+        total, persistent, suspendable, suspended = (
+            _newer.memory_statistic(caller, handle.pointer, which)
+            for which in (_TOTAL, _PERSISTENT, _SUSPENDABLE, _IS_SUSPENDED)
+        )
+    finally:
+        handle.lock.release()
+    return MemoryStats(total, persistent, suspendable, bool(suspended))

@@ -1,0 +1,66 @@
+"""`premul_sum`: a sum in which each rank first multiplies its values by a scalar of its own."""
+
+import math
+import numbers
+import struct
+from typing import Any, NamedTuple
+
+from ._arguments import show
+from ._views import View, checked_view
+
+_FORMATS = {"float16": "e", "float32": "f", "float64": "d", "int8": "b", "uint8": "B"}
+_FORMATS |= {"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"}
+_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+
+
+class Factor(NamedTuple):
+    place: bytes | int  # its value, or its address
+    array: object
+
+
+class PremulSum:
+    def __init__(self, scalar: Any) -> None:
+        self._scalar = scalar
+
+    def __repr__(self) -> str:
+        return f"premul_sum({show(self._scalar)})"
+
+    def _factor_for(self, caller: str, dtype: str, device: int) -> Factor:
+        dtype = _PARTS.get(dtype, dtype)  # a real factor scales both parts
+        if dtype == "bool":
+            raise ValueError(f"{caller}: NCCL cannot compute {self!r} for x of type bool")
+        if not isinstance(self._scalar, numbers.Real):
+            view = checked_view(caller, "the scalar", self._scalar, device)
+            if view.dtype != dtype:
+                raise TypeError(f"{caller}: the scalar has the type {view.dtype}; pass {dtype}")
+            return Factor(view.pointer, self._scalar)
+        try:
+            return Factor(_pack(self._scalar, dtype), None)
+        except (KeyError, OverflowError, ValueError, struct.error):
+            raise ValueError(
+                f"{caller}: {self!r} cannot be given as {dtype}, the type of x; pass a number "
+                "that fits, or an array of one element of that type"
+            ) from None
+
+
+def _pack(number: Any, dtype: str) -> bytes:
+    if dtype == "bfloat16":
+        (bits,) = struct.unpack("I", struct.pack("f", number))
+        nearest = bits if math.isnan(number) else bits + 0x7FFF + (bits >> 16 & 1)
+        return struct.pack("H", nearest >> 16)
+    whole = "int" in dtype and number == int(number)
+    return struct.pack(_FORMATS[dtype], int(number) if whole else number)
+
+
+def premul_sum(scalar: object) -> PremulSum:
+    """An `op`. `scalar` is a number, or an array of one element that is read when the work runs."""
+    if not isinstance(scalar, numbers.Real) or isinstance(scalar, bool):
+        try:
+            view = View(scalar)
+        except Exception:
+            raise TypeError(
+                f"premul_sum: scalar must be a real number or an array, not {show(scalar)}"
+            ) from None
+        if view.size != view.item_size:
+            raise ValueError(f"premul_sum: scalar has the shape {view.shape}; pass one element")
+    return PremulSum(scalar)

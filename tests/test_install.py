@@ -77,7 +77,9 @@ def test_the_installed_package_runs_the_demo(form, repository, environment, tmp_
     assert "torch" not in installed and "nvidia-nccl" not in installed
     folders = "import ncclink; print(ncclink.get_include(), ncclink.get_library_dir(), sep='\\n')"
     include, lib = run(environment / "bin/python", "-c", folders, cwd=tmp_path).splitlines()
-    assert "ncclink_ops.h" in os.listdir(include) and "libncclink_ops.so" in os.listdir(lib)
+    assert "__init__.pxd" in os.listdir(os.path.dirname(include))
+    assert {"ncclink.h", "ncclink_ops.h"} <= set(os.listdir(include))
+    assert "libncclink_ops.so" in os.listdir(lib)
     assert run(environment / "bin/ncclink", "demo", cwd=tmp_path).endswith(
         "All results are correct.\n"
     )

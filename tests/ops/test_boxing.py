@@ -5,7 +5,7 @@ import pytest
 
 import ncclink
 from tests.ops.cases import torch_world
-from tests.support.processes import HOST, on_ranks
+from tests.support.processes import HOST, on_ranks, python
 from tests.support.usage import growth
 
 
@@ -93,6 +93,16 @@ def test_a_name_belongs_to_one_open_group(comm):
     for kind, name in [(TypeError, None), (ValueError, ""), (ValueError, "a\0b")]:
         with pytest.raises(kind, match="register: name"):
             ops.register(comm, name)
+
+
+def test_groups_that_live_until_exit_end_silently():
+    program = """
+        import ncclink
+        group = ncclink.torch.as_process_group(comm := ncclink.init())
+        ncclink.ops.register(comm, "a"), ncclink.ops.register(group, "b")
+        comm.close()
+    """
+    assert python(program, env={"NCCLINK_LIBRARY": "host"}).stderr == ""
 
 
 @on_ranks(1, (HOST,))

@@ -168,6 +168,7 @@ def test_a_compiled_function_never_gives_another_groups_result(comm):
             return ops.all_reduce(x, self.group)
 
     def compiled(function):
+        torch.compiler.reset()  # torch 2.11 counts the traces of all these functions together
         return torch.compile(function, backend="aot_eager", fullgraph=True)
 
     x, own = torch.tensor([comm.rank + 1.0]), comm.rank + 1
@@ -185,10 +186,8 @@ def test_a_compiled_function_never_gives_another_groups_result(comm):
             assert module(x).item() == total
 
         both = compiled(lambda x, a, b: torch.cat([ops.broadcast(x, a), ops.broadcast(x, b)]))
-        assert both(x, comm, swapped).tolist() == [1, 2] and both(x, swapped, comm).tolist() == [
-            2,
-            1,
-        ]
+        assert both(x, comm, swapped).tolist() == [1, 2]
+        assert both(x, swapped, comm).tolist() == [2, 1]
 
         assert compiled(lambda x: ops.all_reduce(x, dist.group.WORLD))(x).item() == 3
         of_mesh = compiled(lambda x, mesh: ops.all_reduce(x, mesh.get_group(0)))

@@ -38,7 +38,9 @@ class Entry:
 
     def __init__(self, group: Communicator | dist.ProcessGroup) -> None:
         self.key, self._id = next(_keys), id(group)
-        self.group: Callable[[], Any] = weakref.ref(group, lambda _: self.forget())
+        self.group: Callable[[], Any] = weakref.ref(group)
+        self._finalizer = weakref.finalize(group, self.forget)  # which never runs during exit
+        self._finalizer.atexit = False
         self.size, self.rank = (
             (group.size, group.rank)
             if isinstance(group, Communicator)
@@ -79,7 +81,7 @@ class Entry:
                     del _by_name[name]
                     if name == self.automatic_name or name == self.compiled_name:
                         _compiled_sizes.pop(name, None)
-                self.group = lambda: None  # ends the cycle through the callback
+                self._finalizer.detach()
 
     @property
     def compiled_name(self) -> str:

@@ -30,6 +30,13 @@ def test_every_rank_lists_the_differences_before_any_data_moves(comm, arrays):
         comm.reduce(x, root=comm.rank)
     with pytest.raises(ncclink.Error, match="something else|another call"):
         refs.share(comm, []) if comm.rank else comm.all_reduce(x)
+    with pytest.raises(
+        ValueError, match=r"rank 2 called all_reduce.*, in a group of 2 collectives"
+    ):
+        with ncclink.group():
+            comm.all_reduce(x)
+            if comm.rank == 2:
+                comm.all_reduce(longer)
     if comm.rank < 2:
         with pytest.raises(ValueError, match=r"rank 0 called send\(count=3.*\n.*recv\(count=4"):
             comm.recv(longer, 0) if comm.rank else comm.send(x, 1)
@@ -96,7 +103,7 @@ def test_a_group_that_ncclink_cannot_see_is_named(comm):
     other.abort()
 
 
-@pytest.mark.parametrize("setting", ["", "0"])
+@pytest.mark.parametrize("setting", ["", "0", "false"])
 @on_unkind()
 def test_when_it_is_off_nccl_sees_no_other_call(nccl, setting):
     os.environ["NCCLINK_CHECK"] = setting

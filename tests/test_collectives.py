@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ncclink
+from tests.support.arrays import host_array
 from tests.support.processes import GPU, GPU_TORCH, HOST, OLD_HOST, STANDIN, TORCH_CPU, on_ranks
 
 EVERYWHERE = (HOST, OLD_HOST, TORCH_CPU, STANDIN, *GPU)
@@ -148,7 +149,7 @@ def test_complex_numbers_travel_as_pairs(comm, arrays):
 @on_ranks(2, (HOST, OLD_HOST))
 def test_types_without_arithmetic_in_nccl_are_moved_as_bytes(comm):
     for dtype in ("int16", "uint16", "float8_e4m3fn", "float8_e5m2fnuz"):
-        data = np.array([[1, 2], [3, 4]], dtype)
+        data = host_array([[1, 2], [3, 4]], dtype)
         assert comm.all_gather(data[comm.rank]).tobytes() == data.tobytes()
         assert comm.all_to_all(data[comm.rank]).tobytes() == data[:, comm.rank].tobytes()
 

@@ -131,6 +131,7 @@ def test_each_kind_of_problem_is_found_only_when_it_is_there():
 def test_a_file_as_editors_and_shells_write_it_is_explained(tmp_path, monkeypatch):
     lines = ["\ufeffNCCL_DEBUG=INFO", "export NCCL_ALGO=Ring", "  NCCL_PROTO=LL", "nccl_net=IB"]
     lines += ["NCLL_P2P_DISABLE=1", "NCCLINK_CHEK=1", "NCCL_MAX_CTAS=4", "NCCL_SHM_DISABLE=1"]
+    lines += ["NCCL_TIMEOUT=100", "NCCL_GID_INDEX=3"]
     (tmp_path / "file").write_bytes("\r\n".join(lines).encode())
     monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "file"))
     rows = _variables.review(23007, set())
@@ -151,6 +152,8 @@ def test_the_check_takes_the_path_for_gpus_where_there_are_any(broken_packages):
 def test_a_wrong_result_or_a_hang_fails_the_check(broken_packages):
     wrong = doctor("--check", env=broken_packages | on_unkind_library())  # it moves no data
     assert wrong.returncode == 1 and "failed  all_reduce: wrong result" in wrong.stdout
+    junk = doctor("--check", env=broken_packages | NO_GPU | {"NCCLINK_LIBRARY": __file__})
+    assert junk.returncode == 1 and "failed  loading it" in junk.stdout
     alone = {
         "RANK": "0",
         "WORLD_SIZE": "2",

@@ -40,7 +40,16 @@ static PyObject *max_ctas(PyObject *module, PyObject *given) {
     return config ? PyLong_FromLong(config->maxCTAs) : NULL;
 }
 
-static PyMethodDef methods[] = {{"max_ctas", max_ctas, METH_O}, {NULL}};
+static PyObject *fail_in_turn(PyObject *module, PyObject *comm) {
+    ncclinkTurn turn;
+    if (ncclinkAcquire(comm, &turn)) return NULL;
+    PyErr_SetString(PyExc_KeyError, "the extension's own");
+    ncclinkRelease(&turn, NULL);
+    return NULL;
+}
+
+static PyMethodDef methods[] = {
+    {"max_ctas", max_ctas, METH_O}, {"fail_in_turn", fail_in_turn, METH_O}, {NULL}};
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, "in_c", NULL, -1, methods};
 PyMODINIT_FUNC PyInit_in_c(void) { return ncclinkImport() ? NULL : PyModule_Create(&module); }
 """
@@ -72,6 +81,7 @@ def test_an_extension_builds_against_the_header_and_the_pxd(tmp_path):
                 in_cython.all_reduce(other, x.ctypes.data, 3)
         for kind, call in [
             (ncclink.ClosedError, lambda: in_cython.all_reduce(other, x.ctypes.data, 3)),
+            (KeyError, lambda: in_c.fail_in_turn(comm)),  # a held lock would fail the close
             (TypeError, lambda: in_cython.all_reduce(None, x.ctypes.data, 3)),
             (TypeError, lambda: in_c.max_ctas({})),
             (ncclink.UnsupportedError, lambda: in_cython.find(b"ncclNothing")),

@@ -30,7 +30,7 @@ def test_allocated_memory_is_shared_without_a_copy_and_can_be_a_window(comm, eng
 
 
 @on_unkind()
-def test_torch_and_cupy_take_device_memory_which_is_freed_once_the_device_is_idle(nccl):
+def test_torch_and_cupy_take_device_memory_which_is_freed_only_when_the_device_is_idle(nccl):
     import cupy
     import torch
 
@@ -50,9 +50,12 @@ def test_torch_and_cupy_take_device_memory_which_is_freed_once_the_device_is_idl
     memory.__dlpack__(max_version=(1, 0))  # a capsule that nobody takes
     del memory, tensor
     gc.collect()
+    freeing = in_thread(lambda: ncclink.empty(0, device=1))
+    with pytest.raises(TimeoutError):
+        freeing.result(0.2)
     assert not nccl.calls("MemFree")
     nccl.cuda.complete_all()
-    nccl.await_call("MemFree")
+    assert freeing.result(10).shape == (0,) and len(nccl.calls("MemFree")) == 1
 
     for kind, arguments in [(ValueError, [-1]), (TypeError, [1.5]), (TypeError, [2, "text"])]:
         with pytest.raises(kind, match="empty: "):
@@ -126,6 +129,7 @@ def test_a_premultiplied_sum_lives_for_one_call_and_refuses_a_scalar_that_does_n
             (ValueError, 0.5, "<i4"),
             (ValueError, 300, "|i1"),
             (ValueError, 1e10, "<f2"),
+            (ValueError, 1e300, "<f4"),
             (ValueError, 1, "|b1"),
             (TypeError, nccl.cuda.array(1), "<f8"),
             (ValueError, np.ones(1, "f"), "<f4"),
@@ -135,7 +139,12 @@ def test_a_premultiplied_sum_lives_for_one_call_and_refuses_a_scalar_that_does_n
         for scalar in ("2", True, 1j, np.ones(2)):
             with pytest.raises((TypeError, ValueError), match="premul_sum: scalar"):
                 ncclink.premul_sum(scalar)
-        comm.all_reduce(nccl.cuda.array(), op=ncclink.premul_sum(2))
+        x = nccl.cuda.array()
+        with pytest.raises(ValueError, match="the scalar lies in the result"):
+            comm.all_reduce(
+                x, op=ncclink.premul_sum(nccl.cuda.array(1, data=(x.pointer + 4, False)))
+            )
+        comm.all_reduce(x, op=ncclink.premul_sum(2))
         assert nccl.names() == ["RedOpCreate", "AllReduce", "launch", "RedOpDestroy"]
 
 
@@ -147,6 +156,7 @@ def test_no_call_does_what_a_capture_forbids(nccl):
     x = torch.empty(4, device="cuda")
     out = torch.empty(8, device="cuda")  # so that torch's own pool has memory
     del out
+    memory = ncclink.empty(4)
     with nccl.create() as comm, nccl.create() as second:
         comm.all_reduce(nccl.cuda.array(), stream=other)  # leaves an event to query
         nccl.cuda.set_capturing(captured, True)
@@ -155,6 +165,7 @@ def test_no_call_does_what_a_capture_forbids(nccl):
             comm.send(x, 1, stream=captured)
         with torch.cuda.stream(torch.cuda.ExternalStream(captured)):
             comm.all_reduce(x, op=ncclink.premul_sum(2))
+        del memory
         in_thread(second.barrier).result(10)
         comm.all_reduce(x)
         with pytest.raises(ncclink.UnsupportedError, match="cannot capture it"):

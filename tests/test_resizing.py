@@ -84,6 +84,32 @@ def test_after_a_timed_out_synchronize_shrink_aborts_the_work(nccl):
     assert [name for name, _ in nccl.endings()] == ["Destroy", "Abort"]
 
 
+@pytest.mark.parametrize("call", ["split", "grow"])
+@on_unkind()
+def test_shrink_follows_a_split_or_a_grow_that_timed_out(nccl, call):
+    comm = nccl.create(3, blocking=False)
+    nccl.peer_absent = True
+    with pytest.raises(TimeoutError):
+        getattr(comm, call)(4, timeout=0.1)
+    with comm.shrink([2], timeout=10) as child:
+        child.barrier()
+    comm.close()
+    assert nccl.library.unkind_live_handles() == 0
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+@on_ranks(3, (HOST,))
+def test_a_shrink_that_misses_another_rank_can_be_tried_again(comm, blocking):
+    parent = comm.split(0, config=ncclink.Config(blocking=blocking))
+    if comm.rank == 0:
+        with pytest.raises(TimeoutError):
+            parent.shrink([2], abort=True, timeout=0.3)
+        with parent.shrink([1, 2], abort=True, timeout=20) as alone:
+            assert alone.all_reduce(np.ones(1)).item() == 1
+    comm.barrier()
+    parent.abort()
+
+
 @on_unkind()
 def test_bad_arguments_never_reach_nccl(nccl):
     create, uid = ncclink.Communicator, ncclink.unique_id()
@@ -115,6 +141,9 @@ def test_bad_arguments_never_reach_nccl(nccl):
         with ncclink.group(), pytest.raises(ncclink.Error, match="move it out"):
             comm.shrink(0, abort=True)
         comm.barrier()
+        comm.grow_id()
+        with pytest.raises(ncclink.Error, match="would spoil the id"):
+            comm.split(0)
 
 
 @on_unkind(21801)

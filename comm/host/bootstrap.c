@@ -65,7 +65,7 @@ static ncclResult_t map_segment(Comm *comm, int memory) {
 }
 
 static ncclResult_t check_cancelled(const Meeting *meeting) {
-    if (meeting->canceller->cancelled)
+    if (meeting->canceller->cancelled || meeting->canceller->stopping)
         return fail(ncclInternalError, "the communicator was aborted");
     if (interrupted()) return fail(ncclSystemError, "interrupted while waiting for ranks to join");
     return ncclSuccess;

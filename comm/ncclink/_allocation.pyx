@@ -11,12 +11,11 @@ from ._dlpack_abi cimport DL_CPU, DL_CUDA, DLManagedTensor, DLManagedTensorVersi
 from ._dtypes cimport DType, from_name
 
 import math
-from functools import partial
 
 from . import _cuda, _nccl, _newer
 from ._arguments import integer, show
 from ._devices import choose_device, make_current
-from ._waiting import Deadline, run_on_helper, start_thread
+from ._waiting import Deadline, run_on_helper
 
 
 cdef extern from "Python.h":
@@ -29,10 +28,18 @@ cdef enum:
     MOST_DIMENSIONS = 32
 
 
-def _free_when_idle(gpu, pointer):
-    """ncclMemFree, unlike cudaFree, does not wait for the work that may still use the memory."""
-    gpu.synchronize()
-    _newer.free(pointer)
+# By device. ncclMemFree does not wait for work that still uses the memory, and a finalizer cannot:
+# it must not block on a peer, and may run during a graph capture, which the wait would invalidate.
+cdef dict dropped = {}
+
+
+cdef int free_dropped(gpu) except -1:
+    pointers = dropped.pop(gpu, ())
+    if pointers:
+        gpu.synchronize()
+    for pointer in pointers:
+        _newer.free(pointer)
+    return 0
 
 
 @cython.final
@@ -53,12 +60,12 @@ cdef class Allocation:
 
     def __del__(self):
         pointer, self.tensor.data = <size_t>self.tensor.data, NULL
-        if not pointer or self.process != getpid() or start_thread is None:
+        if not pointer or self.process != getpid() or _newer is None:
             return
         if self.gpu is None:
             _newer.free(pointer)
-        else:  # a finalizer must never wait
-            start_thread(partial(_free_when_idle, self.gpu, pointer))
+        else:
+            dropped.setdefault(self.gpu, []).append(pointer)
 
     def __dlpack_device__(self):
         return self.tensor.device_type, self.tensor.device_id
@@ -120,7 +127,7 @@ cdef const DType* read_dtype(dtype) except NULL:
     name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
     cdef const DType* found = from_name("bool" if name == "bool_" else name)
     if found == NULL:
-        raise TypeError(f"empty: dtype={dtype!r} is no type that NCCL carries, such as 'float32'")
+        raise TypeError(f"empty: dtype={dtype!r} is unknown; pass a name such as 'float32'")
     return found
 
 
@@ -149,7 +156,8 @@ def empty(shape, dtype="float32", *, device=None):
 
     def allocate(_abandoned):
         make_current(index)  # on a helper, so that the caller's device stays as it is
+        free_dropped(array.gpu)
         array.tensor.data = <char*><size_t>_newer.allocate("empty", size)
 
-    run_on_helper(allocate, Deadline("empty", None), "NCCL's allocator")
+    run_on_helper(allocate, Deadline("empty", None), "the device's work to end")
     return array

@@ -2,7 +2,7 @@
 
 from . import _adapters, _opening
 from ._arguments import device_index, show
-from ._communicator import Communicator, wrap
+from ._communicator import Communicator, open_handle, wrap
 
 _TORCH_NON_MEMBER = -100  # what torch's new_group returns on a rank that it leaves out
 
@@ -15,7 +15,7 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
     """
     index = device_index("borrow", device)
     if isinstance(obj, Communicator):
-        loan = _adapters.Loan(obj.unsafe_get_ptr())
+        loan = _adapters.Loan(open_handle(obj, "borrow").pointer)
     elif type(obj) is int and obj == _TORCH_NON_MEMBER:
         raise ValueError(
             "borrow: this rank is not a member of the torch group, so it has no handle; call "

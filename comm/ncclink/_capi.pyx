@@ -46,7 +46,25 @@ cdef int acquire(comm, ncclinkTurn* turn) except -1:
     return 0
 
 
+cdef extern from *:
+    """
+    static int release_keeping_error(int (*end)(ncclinkTurn*, void*), ncclinkTurn* turn, void* s) {
+        PyObject *type, *value, *traceback;
+        PyErr_Fetch(&type, &value, &traceback);
+        int result = end(turn, s);
+        if (type) PyErr_Restore(type, value, traceback);
+        return type ? -1 : result;
+    }
+    """
+    int release_keeping_error(int (*)(ncclinkTurn*, void*) except -1, ncclinkTurn*, void*) except -1
+
+
 cdef int release(ncclinkTurn* turn, void* stream) except -1:
+    """A C caller may be on its way out with an exception, which Python calls would trip over."""
+    return release_keeping_error(end_turn, turn, stream)
+
+
+cdef int end_turn(ncclinkTurn* turn, void* stream) except -1:
     cdef Handle handle
     cdef OpenGroup group = current_group()
     if turn.reserved == NULL:

@@ -16,7 +16,7 @@ from ._handle import Handle
 from ._launch import PendingCall
 
 _MAGIC = b"nclkchk1"
-_RECORD = struct.Struct(f"<8siQiii{HEADER_BYTES - 32}x")
+_RECORD = struct.Struct(f"<8siQiiii{HEADER_BYTES - 36}x")
 _TYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 e4m3 e5m2".split()  # noqa: SIM905
 _REDUCTIONS = ("sum", "prod", "max", "min", "avg")
 _REDUCES = (Operation.ALL_REDUCE, Operation.REDUCE, Operation.REDUCE_SCATTER)
@@ -32,12 +32,17 @@ class _Comparison:
         self.call, self.operation, self.root = call, operation, root
         self.is_transfer = operation in _OPPOSITES
         self.size = HEADER_BYTES * (1 + (1 if self.is_transfer else call.handle.size))
-        self.own = self._record(operation, root).ljust(self.size, b"\0")
+        self.together = 1  # the collectives in its group, on its communicator
+        self.ranks_differ_in_number = False
+
+    @property
+    def own(self) -> bytes:
+        return self._record(self.operation, self.root).ljust(self.size, b"\0")
 
     def _record(self, operation: Operation, root: int) -> bytes:
         op = self._op if operation in _REDUCES else 0
         root = root if operation in _ROOTED or self.is_transfer else 0
-        return _RECORD.pack(_MAGIC, operation, self._count, self._type, op, root)
+        return _RECORD.pack(_MAGIC, operation, self._count, self._type, op, root, self.together)
 
     def exchange(self, channel: Channel, own: int) -> None:
         others = own + HEADER_BYTES
@@ -56,6 +61,7 @@ class _Comparison:
                 "library's groupStart(); use `with ncclink.group()`"
             )
         if not self.is_transfer:
+            self.ranks_differ_in_number = len({_RECORD.unpack(each)[-1] for each in others}) > 1
             return _describe_all(dict(enumerate(others))) if len(set(others)) > 1 else []
         if others[0] == self._record(_OPPOSITES[self.operation], rank):
             return []
@@ -63,7 +69,7 @@ class _Comparison:
 
 
 def _describe(record: bytes) -> str:
-    magic, code, count, nccl_type, op, root = _RECORD.unpack(record)
+    magic, code, count, nccl_type, op, root, together = _RECORD.unpack(record)
     if magic != _MAGIC:
         return "something else, or has no NCCLINK_CHECK"
     operation = Operation(code)
@@ -72,7 +78,8 @@ def _describe(record: bytes) -> str:
     facts += [f"root={root}"] * (operation in _ROOTED) + [f"peer={root}"] * (
         operation in _OPPOSITES
     )
-    return f"{operation.name.lower()}({', '.join(facts)})"
+    company = f", in a group of {together} collectives" * (together > 1)
+    return f"{operation.name.lower()}({', '.join(facts)}){company}"
 
 
 def _describe_all(records: dict[int, bytes]) -> list[str]:
@@ -112,6 +119,7 @@ def _pair_up(comparisons: list[_Comparison]) -> list[_Comparison]:
 def _compare(
     channels: dict[Handle, Channel], plans: dict[Handle, list[_Comparison]]
 ) -> list[tuple[PendingCall, list[str]]]:
+    plans = {handle: plan for handle, plan in plans.items() if plan}
     for handle, plan in plans.items():
         channels[handle].reserve(sum(each.size for each in plan))
         channels[handle].upload(b"".join(each.own for each in plan))
@@ -130,6 +138,26 @@ def _compare(
     return [(call, lines) for call, lines in found if lines]
 
 
+def _compare_in_rounds(
+    channels: dict[Handle, Channel], plans: dict[Handle, list[_Comparison]]
+) -> list[tuple[PendingCall, list[str]]]:
+    """A rank with one collective more would pair its description with the others' data. So the
+    first collective's tells how many follow, and those are only compared if that agrees.
+    """
+    first, later = {}, {}
+    for handle, plan in plans.items():
+        collectives = [each for each in plan if not each.is_transfer]
+        for each in collectives:
+            each.together = len(collectives)
+        later[handle] = collectives[1:]
+        first[handle] = _pair_up([*collectives[:1], *(each for each in plan if each.is_transfer)])
+    differing = _compare(channels, first)
+    for handle, plan in first.items():
+        if any(each.ranks_differ_in_number for each in plan):
+            differing += [(each.call, []) for each in later.pop(handle)]
+    return differing + _compare(channels, later)
+
+
 def compare_and_launch(calls: Sequence[PendingCall], grouped: bool) -> None:
     """Launches those on which the ranks agree, since other ranks may be waiting for them."""
     plans: dict[Handle, list[_Comparison]] = {}
@@ -138,7 +166,7 @@ def compare_and_launch(calls: Sequence[PendingCall], grouped: bool) -> None:
     with contextlib.ExitStack() as stack:
         channels = {h: stack.enter_context(Channel(h, calls[0].caller)) for h in plans}
         try:
-            differing = _compare(channels, {h: _pair_up(plan) for h, plan in plans.items() if plan})
+            differing = _compare_in_rounds(channels, plans)
         except BaseException as error:
             for handle, channel in channels.items():
                 handle.work.hold(channel.host_memory)

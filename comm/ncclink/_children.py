@@ -11,7 +11,7 @@ from ._config_use import prepare
 from ._effective import Setting
 from ._errors import Error, NcclError, UnsupportedError
 from ._handle import Handle
-from ._managing import finish, manage
+from ._managing import finish, manage, was_ended
 from ._opening import apply_settings, await_handles
 from ._pausing import revoke_now, stop_work
 from ._waiting import Deadline, Timeout
@@ -48,15 +48,18 @@ class _Child:
 
     def divide(self, call: Callable[[_nccl.Slot], int]) -> Handle | None:
         """For split and shrink, which store the child only when the parent's call ends."""
-        slot = self._parent.unfinished_slot = _nccl.Slot()
+        unfinished = self._parent.unfinished_slots
+        unfinished.append(slot := _nccl.Slot())
         try:
             finish(self._parent, self._caller, call(slot))
         except (NcclError, TimeoutError):
+            unfinished.remove(slot)
             failed_child = slot.take()
             discard(failed_child)
             if failed_child and self.shares:
                 self._parent.stall_family()
             raise
+        unfinished.remove(slot)
         pointer = slot.take()
         return self.adopt(pointer) if pointer else None
 
@@ -89,6 +92,8 @@ def split(
         _NO_COLOR if color is None else _arguments.integer("split", "color", color, 0, limit, cure)
     )
     order = parent.rank if key is None else _arguments.integer("split", "key", key, -limit, limit)
+    if parent.grow_id is not None:
+        raise Error("split: it would spoil the id that grow_id() gave; call grow() first")
     child = _Child(parent, deadline, config, "split_share")
 
     def work() -> Handle | None:
@@ -122,7 +127,6 @@ def shrink(
     if parent.suspended:
         parent.require_open("shrink")
     child = _Child(parent, deadline, config, "" if abort else "shrink_share")
-    was_unusable = parent.refusal is not None
 
     def work() -> Handle | None:
         # NCCL shrinks no parent that has an error or a call in progress, and a revoke ends both.
@@ -139,12 +143,10 @@ def shrink(
         )
 
     awaited = f"every rank but {ranks} to call shrink with that list"
-    first = partial(stop_work, parent, "shrink") if abort else None
+    first = partial(stop_work, parent, "shrink") if abort or parent.refusal is not None else None
     made = manage(
         parent, deadline, awaited, work, any_state=True, discard=abort_unseen, first=first
     )
-    if was_unusable:
-        parent.mark_stopped("shrink")
     if made is None:
         raise Error("shrink: NCCL returned no communicator")
     return made
@@ -173,7 +175,7 @@ def grow(parent: Handle, size: object, config: object, timeout: Timeout) -> Hand
     def work() -> Handle:
         slot, uid, parent.grow_id = _nccl.Slot(), parent.grow_id, None
         result = _newer.grow(parent.pointer, total, uid, -1, slot, child.config)
-        (pointer,), _ = await_handles("grow", result, [slot], parent.is_closed)
+        (pointer,), _ = await_handles("grow", result, [slot], was_ended(parent))
         return child.adopt(pointer)
 
     awaited = f"every rank to call grow, and the new ones Communicator.join, with size {total}"

@@ -23,7 +23,7 @@ def poll(pointer: int, caller: str, give_up: Callable[[], bool]) -> bool:
     while (state := _nccl.async_state(pointer)) == IN_PROGRESS:
         endless.pause("NCCL")
         if give_up():
-            raise ClosedError(f"{caller}: the communicator was aborted")
+            raise ClosedError(f"{caller}: the communicator was aborted or revoked")
         waited = True
     _nccl.check(state, caller)
     return waited
@@ -32,6 +32,12 @@ def poll(pointer: int, caller: str, give_up: Callable[[], bool]) -> bool:
 def discard(pointer: int) -> None:
     if pointer:
         _nccl.abort(pointer)
+
+
+def discard_unfinished(handle: Handle) -> None:
+    """The children of calls that nobody waited for. NCCL must have ended those calls."""
+    while handle.unfinished_slots:
+        discard(handle.unfinished_slots.pop().take())
 
 
 def abort_unseen(handle: Handle | None) -> None:
@@ -111,8 +117,7 @@ def abort(handle: Handle) -> None:
             make_current(handle.device)
         finally:  # a broken CUDA context is a common reason to abort
             result = _nccl.abort(handle.pointer)
-            if handle.unfinished_slot is not None:
-                discard(handle.unfinished_slot.take())
+            discard_unfinished(handle)
             _let_go(handle)
         _nccl.check(result, "abort")
 

@@ -77,6 +77,9 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
         if op is not SUM_NAME and type(op) is PremulSum:
             factor = op._factor_for(caller, source.dtype.name.decode(), handle.device)
             op = SUM_NAME
+            if factor.array is not None and receives:
+                if 0 <= factor.place - <size_t>target.data < target.size * target.dtype.itemsize:
+                    raise ValueError(f"{caller}: the scalar lies in the result; pass a copy of it")
         read_reduction(handle, caller, op, source.dtype, &call)
 
     if not (sends or in_place):

@@ -282,7 +282,7 @@ cdef class Communicator:
         cdef Handle handle = self.handle
         if self.owns:
             if handle.suspended:  # NCCL cannot free memory that it has given back
-                _pausing.resume(handle, timeout)
+                _pausing.resume(handle, timeout, "close")
             if not handle.closed:
                 _closing.close(handle, timeout)
         elif handle is not None:

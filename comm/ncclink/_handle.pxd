@@ -15,7 +15,8 @@ cdef class Handle:
     cdef public Lock lock
     cdef public object is_alive
     cdef public object settings
-    cdef public object unfinished_slot
+    cdef readonly list unfinished_slots
+    cdef public int stops
     cdef public object grow_id
     cdef readonly list registrations
     cdef dict owners

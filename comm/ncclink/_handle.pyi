@@ -32,7 +32,8 @@ class Handle:
     lock: Lock
     is_alive: Callable[[], bool] | None
     settings: dict[str, Setting] | None
-    unfinished_slot: Slot | None
+    unfinished_slots: list[Slot]
+    stops: int
     kept: WeakKeyDictionary[Any, Any]
     failure: str | None
     refusal: object

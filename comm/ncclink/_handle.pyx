@@ -15,6 +15,7 @@ from . import _cuda, _nccl
 from ._errors import ClosedError, Error, NcclError
 from ._waiting import Deadline
 
+cdef tuple OFF = ("", "0", "false", "no", "off")
 cdef str RECOVERY = "go on with shrink(), or call abort() and create a new one"
 cdef object handles = weakref.WeakValueDictionary()
 
@@ -45,8 +46,8 @@ cdef class Handle:
         self.gpu = _cuda.open_device(device)
         self.work = IssuedWork(self.gpu)
         self.lock = Lock()
-        self.owners, self.registrations = {}, []
-        self.compares_calls = os.environ.get("NCCLINK_CHECK", "") not in ("", "0")
+        self.owners, self.registrations, self.unfinished_slots = {}, [], []
+        self.compares_calls = os.environ.get("NCCLINK_CHECK", "").lower() not in OFF
         self.kept = weakref.WeakKeyDictionary()  # for each view, what lives until it closes
         stale = handles.get(pointer)
         if stale is not None:

@@ -13,6 +13,7 @@ from ._handle import Handle
 from ._waiting import Deadline, run_on_helper
 
 _T = TypeVar("_T")
+_stops_at_start = threading.local()
 
 
 def manage(
@@ -25,7 +26,7 @@ def manage(
     discard: Callable[[_T], object] = lambda _: None,
     first: Callable[[], object] | None = None,
 ) -> _T:
-    """`work` goes on when the caller gives up, since only an abort ends NCCL's wait.
+    """`work` goes on when the caller gives up, since only an abort or a revoke ends NCCL's wait.
 
     With `any_state`, the handle may have failed, or be suspended. `first` runs before the lock is
     taken, once nothing can refuse the call.
@@ -37,6 +38,7 @@ def manage(
 
     def locked(_abandoned: threading.Event) -> _T:
         try:
+            _stops_at_start.count = stops
             make_current(handle.device)
             return work()
         except NcclError as error:
@@ -48,6 +50,7 @@ def manage(
 
     if first is not None:
         first()
+    stops = handle.stops
     if any_state:
         handle.acquire_in_any_state(deadline)
     else:
@@ -66,7 +69,12 @@ def manage(
         raise
 
 
+def was_ended(handle: Handle) -> Callable[[], bool]:
+    """For `work` that polls: whether an abort, a revoke or a shrink now wants the lock."""
+    return lambda: handle.is_closed() or handle.stops != _stops_at_start.count
+
+
 def finish(handle: Handle, caller: str, result: int) -> None:
     """Checks a call that `work` made, and waits until a nonblocking communicator has ended it."""
     _nccl.check(result, caller)
-    poll(handle.pointer, caller, handle.is_closed)
+    poll(handle.pointer, caller, was_ended(handle))

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from . import _nccl, _newer
+from ._closing import discard_unfinished
 from ._errors import Error, UnsupportedError
 from ._group import refuse_inside_group
 from ._handle import Handle
@@ -37,6 +38,7 @@ def revoke_now(handle: Handle, caller: str) -> None:
     if not handle.revoked:
         handle.mark_stopped(caller, revoked=True)
         finish(handle, caller, _newer.call_with_flags("ncclCommRevoke", handle.pointer, 0))
+        discard_unfinished(handle)
 
 
 def revoke(handle: Handle, timeout: Timeout) -> None:
@@ -50,6 +52,7 @@ def revoke(handle: Handle, timeout: Timeout) -> None:
 
 def stop_work(handle: Handle, caller: str) -> None:
     """Makes other threads leave their waits, so that the lock comes free."""
+    handle.stops += 1
     handle.mark_stopped(caller)
     handle.stall_family("the work of one that shares its resources was stopped")
     _nccl.stop_host_waits(handle.pointer)
@@ -72,8 +75,8 @@ def suspend(handle: Handle, timeout: Timeout) -> None:
     manage(handle, deadline, "every rank to call suspend", work)
 
 
-def resume(handle: Handle, timeout: Timeout) -> None:
-    deadline = _begin(handle, "resume", "ncclCommResume", timeout)
+def resume(handle: Handle, timeout: Timeout, caller: str = "resume") -> None:
+    deadline = _begin(handle, caller, "ncclCommResume", timeout)
 
     def work() -> None:
         if not handle.suspended:
@@ -82,7 +85,7 @@ def resume(handle: Handle, timeout: Timeout) -> None:
         finish(handle, "resume", _newer.call_with_flags("ncclCommResume", handle.pointer, 0))
         handle.mark_suspended(False)
 
-    manage(handle, deadline, "every rank to call resume", work, any_state=True)
+    manage(handle, deadline, f"every rank to call {caller}", work, any_state=True)
 
 
 def memory_stats(handle: Handle) -> MemoryStats:

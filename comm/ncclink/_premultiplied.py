@@ -45,11 +45,11 @@ class PremulSum:
 
 def _pack(number: Any, dtype: str) -> bytes:
     if dtype == "bfloat16":
-        (bits,) = struct.unpack("I", struct.pack("f", number))
+        (bits,) = struct.unpack("I", struct.pack("=f", number))
         nearest = bits if math.isnan(number) else bits + 0x7FFF + (bits >> 16 & 1)
         return struct.pack("H", nearest >> 16)
     whole = "int" in dtype and number == int(number)
-    return struct.pack(_FORMATS[dtype], int(number) if whole else number)
+    return struct.pack("=" + _FORMATS[dtype], int(number) if whole else number)
 
 
 def premul_sum(scalar: object) -> PremulSum:

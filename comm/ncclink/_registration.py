@@ -78,7 +78,7 @@ class Registration:
         """Waits for issued work, then deregisters. After a fault it leaves that to the abort."""
         handle = self._handle
         deadline = Deadline("close", timeout, handle.timeout)
-        if self.closed or handle.refusal is not None:
+        if self.closed or (handle.refusal is not None and not handle.suspended):
             return
         refuse_inside_group("close")
         handle.synchronize(deadline)

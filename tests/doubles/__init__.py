@@ -3,6 +3,7 @@
 import hashlib
 import os
 import subprocess
+import threading
 from pathlib import Path
 
 from ncclink._locate import HOST_FOLDER, HOST_LIBRARY
@@ -19,7 +20,7 @@ def build(source, name, *flags):
     library = ROOT / "build" / "doubles" / digest.hexdigest()[:16] / name
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
-        draft = library.with_suffix(f".{os.getpid()}")
+        draft = library.with_suffix(f".{threading.get_native_id()}")
         options = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-Wall", "-Wl,-Bsymbolic"]
         command = [os.environ.get("CC", "cc"), *options, f"-I{HEADERS}", f"-Wl,-soname,{name}"]
         subprocess.run([*command, source, "-o", draft, *flags], check=True)

@@ -126,6 +126,7 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
 }
 
 int cuCtxSynchronize(void) {
+    standin_forbidden_in_capture += captures > 0;
     while (resolve(NULL)->stalled_in == epoch) usleep(1000);
     return OK;
 }

@@ -44,6 +44,11 @@ static _Atomic int open_groups; /* in all threads */
 static _Thread_local struct { int depth, stray, error, count; ncclComm_t comms[256]; } group;
 
 const char *unkind_log(void) { return log_text; }
+static int open_group(void) {
+    open_groups++;
+    return ++group.depth;
+}
+
 int unkind_open_groups(void) { return open_groups; }
 
 int unkind_live_handles(void) {
@@ -176,7 +181,7 @@ int ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, int rank,
            comm->device, hex(&id, sizeof id, id_text),
            hex(config, config ? config->size : 0, config_text));
     int failure = injected("Init");
-    if (failure) return open_groups++, group.stray = ++group.depth, failure; /* and a handle */
+    if (failure) return group.stray = open_group(), failure; /* and a handle */
     return start(comm);
 }
 
@@ -236,7 +241,7 @@ int ncclCommDestroy(ncclComm_t comm) {
     use_idle(comm, "Destroy");
     record("Destroy comm=%p", (void *)comm);
     int failure = comm->sticky ? comm->sticky : injected("Destroy");
-    if (failure) return open_groups++, group.stray = ++group.depth, failure; /* frees nothing */
+    if (failure) return group.stray = open_group(), failure; /* frees nothing */
     wait_for_peer(comm);
     return comm->alive = 0, ncclSuccess;
 }
@@ -251,7 +256,7 @@ int ncclCommAbort(ncclComm_t comm) {
     return comm->alive = 0, ncclSuccess;
 }
 
-int ncclGroupStart(void) { return record("GroupStart"), open_groups++, group.depth++, ncclSuccess; }
+int ncclGroupStart(void) { return record("GroupStart"), open_group(), ncclSuccess; }
 
 int ncclGroupEnd(void) {
     if (!group.depth) return strcpy(last_error, "not in a group call"), ncclInvalidUsage;

@@ -48,6 +48,7 @@ int ncclCommRevoke(ncclComm_t comm, int flags) {
     use(comm, "Revoke");
     forbid(comm->finalized, "Revoke", "called twice, or after finalize");
     comm->polls_left = comm->has_launch = comm->sticky = 0;
+    complete(comm); /* a split that was running leaves its child */
     BEGIN("Revoke", 22807, comm, flags);
     standin_complete_all();
     comm->revoked = comm->finalized = comm->whole = 1;

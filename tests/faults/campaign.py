@@ -163,9 +163,8 @@ def run_on_unkind(seed):
         outcome = play(
             plan, rank, ncclink.unique_id(), strike, lambda _: nccl.cuda.array(), lambda *_: True
         )
-    for thread in threading.enumerate():
-        if isinstance(thread, threading.Timer):
-            thread.join()
+    while timers := [each for each in threading.enumerate() if isinstance(each, threading.Timer)]:
+        timers[0].join()  # which may start another
     recover()
     deadline = time.monotonic() + PATIENCE
     while nccl.library.unkind_live_handles():  # a helper frees what it was stuck on
@@ -199,7 +198,8 @@ def run_campaign(engine, runs, workers=4):
     outcomes = {seed: outcome for part in parts for seed, outcome in part.items()}
     for seed, outcome in outcomes.items():
         plan = plan_of(seed)
-        if plan.fault != "delay" and plan.phase == "collective" and not plan.offset:
+        all_notice = plan.phase == "collective" or (plan.phase == "group" and plan.size <= 3)
+        if plan.fault != "delay" and all_notice and not plan.offset:
             assert set(outcome) == {"recovered"}, f"seed {seed}: {outcome} after {plan}"
     return outcomes
 

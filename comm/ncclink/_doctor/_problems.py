@@ -18,10 +18,10 @@ def _libraries(found: Facts) -> _Found:
         if any(each["is_host"] for each in used):
             cure = "run the program with `ncclink host COMMAND`, which gives all the host library"
         yield "two_copies", f"two copies of NCCL would be used, and cannot share ({who})", cure
-    elif len(real) > 1:
+    elif (copies := sum("error" not in each for each in real)) > 1:
         yield (
             "two_copies",
-            f"{len(real)} copies of NCCL are installed, and import order can decide which loads",
+            f"{copies} copies of NCCL are installed, and import order can decide which loads",
             "remove those that nothing uses, or take their folders out of LD_LIBRARY_PATH",
         )
     if not real:
@@ -79,7 +79,8 @@ def _variables(found: Facts) -> _Found:
     for row in found["variables"]:
         if meant := row.get("probably_meant"):
             problem = f"{row['name']!r} ({row['source']}) is not a name that is read"
-            yield "misspelt", problem, f"write {meant}=value, with no spaces, quotes or `export`"
+            form = "=value, with no spaces, quotes or `export`" * (row["source"] != "environment")
+            yield "misspelt", problem, f"if you meant {meant}, write {meant}{form}"
 
 
 def find(found: Facts) -> list[Facts]:

@@ -49,6 +49,9 @@ def _failure(error: BaseException) -> list[Facts]:
 
 def run_locally(found: Facts, timeout: float) -> Facts:
     gpus, env, packages = len(found["gpus"]["devices"]), {}, found["packages"]
+    if os.environ.get("NCCLINK_LIBRARY") and "error" in packages["ncclink"]:
+        failure = step("loading it", "failed", packages["ncclink"]["error"])
+        return _verdict("the library that NCCLINK_LIBRARY names", [failure])
     if why := _why_host(gpus):
         ranks, engine = 2, f"{_HOST} with 2 ranks, since {why}"
         # A package that only lacks a real NCCL works here.

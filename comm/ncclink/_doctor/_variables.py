@@ -12,8 +12,9 @@ _COMMON = (
     "ALGO BUFFSIZE COMM_ID CONF_FILE CROSS_NIC CUMEM_ENABLE DEBUG DEBUG_FILE DEBUG_SUBSYS "
     "IB_DISABLE IB_GID_INDEX IB_HCA IB_TIMEOUT MAX_NCHANNELS MIN_NCHANNELS NET_GDR_LEVEL "
     "NET_PLUGIN NVLS_ENABLE P2P_DISABLE P2P_LEVEL PROTO SHM_DISABLE SOCKET_FAMILY SOCKET_IFNAME "
-    # Read by torch, or set by build tools and container images.
-    "ASYNC_ERROR_HANDLING BLOCKING_WAIT DESYNC_DEBUG HOME INCLUDE_DIR LIB_DIR ROOT_DIR VERSION"
+    # Read by frameworks, or set by build tools and container images.
+    "ASYNC_ERROR_HANDLING BLOCKING_WAIT DESYNC_DEBUG HOME INCLUDE_DIR LIB_DIR ROOT_DIR VERSION "
+    "TIMEOUT"
 )
 _OURS = ("NCCLINK_CHECK", "NCCLINK_LIBRARY")
 _PREFIX = re.compile(r"(?:NCCLINK|N+C+L+)_(.+)")
@@ -32,7 +33,8 @@ def _probably_meant(name: str, known: set[str]) -> str | None:
         each.partition("_")[2]: each for each in known if (each in _OURS) == ("INK_" in bare[:9])
     }
     close = difflib.get_close_matches(match[1], by_tail, 1, _CLOSE_ENOUGH)
-    return by_tail[close[0]] if close else None
+    # A whole word more or less is another setting, and following our advice could do harm.
+    return by_tail[close[0]] if close and abs(len(close[0]) - len(match[1])) <= 2 else None
 
 
 def review(version: int, in_libraries: set[str]) -> list[Facts]:

@@ -47,7 +47,8 @@ static inline int ncclinkAcquire(PyObject *comm, ncclinkTurn *turn) {
 }
 
 /* Ends a turn, on the same thread, even if it fails. It waits until a nonblocking communicator has
- * put your call on `stream`, which `synchronize` and `close` then cover. */
+ * put your call on `stream`, which `synchronize` and `close` then cover. An exception that is
+ * already set stays set, and the result is then -1. */
 static inline int ncclinkRelease(ncclinkTurn *turn, void *stream) {
     return ncclink_is_imported() ? ncclink_table->release(turn, stream) : -1;
 }

@@ -17,6 +17,8 @@ def item_size(str dtype):
     return 0 if found == NULL else found.itemsize
 
 
+# No array refers to its view, and tracking thousands would set off full collections.
+@cython.no_gc
 @cython.final
 cdef class View:
     """Raises TypeError for what is no array, and `Unreadable` for one that cannot be moved."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import _adapters
 from .._arguments import show
-from .._array_kind import ArrayKind, Unreadable
+from .._array_kind import Unreadable
 from .._communicator import Communicator
 from .._views import View
 from ._meeting import Problems
@@ -35,7 +35,8 @@ class Destinations:
         self, comm: Communicator, values: Values, sources: Sources, problems: Problems
     ) -> None:
         self._comm, self._values, self._sources, self._problems = comm, values, sources, problems
-        self.views: dict[str, list[View]] = {}  # each array that is moved can fill several
+        self.views: dict[str, View] = {}  # where each array that is moved arrives
+        self.copies: list[tuple[str, View]] = []  # filled from there, or from the owner's value
         self.results: dict[Name, Any] = {}
         self._places: dict[object, tuple[Name, str]] = {}
 
@@ -56,8 +57,9 @@ class Destinations:
             elif name not in given:
                 self._problems.add(f"refs has {name!r}, but into does not")
             else:
-                self.results[name] = given[name]
-                self._fill(name, moved, spec, given[name])
+                array = self.results[name] = given[name]
+                if identity not in own or own[identity] is not array:
+                    self._fill(name, moved, spec, array)
 
     def _choose_plain(self, name: Name, identity: str, given: Mapping[Any, Any] | None) -> None:
         if identity not in self._values.plain:
@@ -79,8 +81,8 @@ class Destinations:
                     f"refs[{name!r}] is a {spec.library} array, which cannot be made here "
                     f"({error}); pass into="
                 ) from error
-            self.views[moved] = [usable_view(array, self._comm)]
-        return self.views[moved][0].array
+            self.views[moved] = usable_view(array, self._comm)
+        return self.views[moved].array
 
     def _fill(self, name: Name, moved: str, spec: Spec, array: object) -> None:
         add = self._problems.add
@@ -108,16 +110,16 @@ class Destinations:
             return add(f"into[{name!r}] is read-only")
         if not view.is_plain and _repeats_elements(view):
             return add(f"into[{name!r}] is an expanded view, whose elements share memory")
-        self.views.setdefault(moved, []).append(view)
+        if moved in self.views or moved in self._sources.views:
+            self.copies.append((moved, view))
+        else:
+            self.views[moved] = view
         return None
 
     def note_overwritten(self) -> None:
-        by_kind: dict[ArrayKind, list[Any]] = {}
-        for views in self.views.values():
-            for view in views:
-                by_kind.setdefault(view.kind, []).append(view.array)
-        for kind, arrays in by_kind.items():
-            kind.note_overwritten(arrays)
+        views = [*self.views.values(), *(copy for _, copy in self.copies)]
+        for kind in {view.kind for view in views}:
+            kind.note_overwritten([view.array for view in views if view.kind is kind])
 
 
 def _repeats_elements(view: View) -> bool:

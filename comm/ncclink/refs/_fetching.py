@@ -106,7 +106,9 @@ def fetch(
             if receives:
                 destinations.choose(request.form, request.identities, into)
             transfer = Transfer(channel, comm, request.receivers, request.bucket_bytes)
-            needs_pieces = transfer.prepare(values, sources.views, destinations.views)
+            needs_pieces = transfer.prepare(
+                values, sources.views | destinations.views, destinations.copies
+            )
         heard = meeting.hold(problems, "second round", flag=needs_pieces)
 
         with meeting.in_step():

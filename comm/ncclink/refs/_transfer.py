@@ -8,6 +8,7 @@ pieces. So the extra memory is the bucket, and one piece of a strided array.
 import contextlib
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from .._call import Operation
@@ -43,26 +44,23 @@ class Transfer:
         self._channel, self._rank, self._size = channel, comm.rank, comm.size
         self._receivers, self._bucket_bytes = receivers, bucket_bytes
         self._largest_packed = min(bucket_bytes, LARGEST_PACKED)
-        self._plans: dict[int, list[View]] = {}  # by owner: what this rank sends or receives
+        self._plans = defaultdict[int, list[View]](list)  # by owner: what it sends or receives
         self._local_copies: list[tuple[View, View]] = []
 
     def prepare(
-        self, values: Values, sources: Mapping[str, View], targets: Mapping[str, list[View]]
+        self, values: Values, views: Mapping[str, View], copies: Sequence[tuple[str, View]]
     ) -> bool:
         """Moves nothing. Returns whether this rank needs large arrays to come in pieces."""
-        staged, needs_pieces = 0, False
-        for identity in sorted(values.specs.keys() - values.same.keys()):
-            view, copies = sources.get(identity), targets.get(identity, ())
-            if view is None and copies:
-                view, copies = copies[0], copies[1:]
-            if view is None or not view.size:
+        self._local_copies = [(views[identity], copy) for identity, copy in copies if copy.size]
+        staged, needs_pieces = sum(copy.size for _, copy in copies), False
+        for identity in sorted(views):
+            view = views[identity]
+            if not view.size or identity in values.same:
                 continue
-            self._plans.setdefault(values.entries[identity].owner, []).append(view)
-            if copies:
-                self._local_copies += [(view, copy) for copy in copies]
-            if view.size <= self._largest_packed or copies:
+            self._plans[values.entries[identity].owner].append(view)
+            if view.size <= self._largest_packed:
                 staged += view.size
-            if view.size > self._largest_packed and not self._goes_directly(view):
+            elif not self._goes_directly(view):
                 staged, needs_pieces = staged + view.size, True
         self._channel.reserve(min(staged, self._bucket_bytes))
         return needs_pieces

@@ -139,6 +139,14 @@ def test_random_programs_keep_their_order_under_aot_eager(comm, engine):
 
 
 @on_ranks(2, (HOST, GPU_TORCH), env=NO_CACHES)
+def test_random_programs_communicate_once_under_a_small_memory_budget(comm, engine):
+    import torch._functorch.config
+
+    with torch._functorch.config.patch(activation_memory_budget=0.001):
+        compare_with_eager(comm, engine, "aot_eager", range(200, 203))
+
+
+@on_ranks(2, (HOST, GPU_TORCH), env=NO_CACHES)
 def test_random_programs_keep_their_order_under_inductor(comm, engine):
     compare_with_eager(comm, engine, "inductor", range(100, 102))
 
@@ -200,13 +208,13 @@ def test_a_graph_that_could_not_keep_the_order_is_refused(comm):
         torch.compiler.reset()
         return torch.compile(function, backend="aot_eager", fullgraph=True)(*args)
 
-    x = torch.ones(2, requires_grad=True)
+    x = torch.ones(2, 2, requires_grad=True)
     with torch._functorch.config.patch(activation_memory_budget=0):
         with pytest.raises(Exception, match="activation_memory_budget=0 saves no result"):
             compiled(lambda x: ops.all_reduce(x.sin(), comm).sin(), x)
     with torch._functorch.config.patch(activation_memory_budget=0.001):
-        compiled(lambda x: ops.all_reduce(x @ x, comm).sin(), x).backward()
-    assert torch.equal(x.grad, 2 * torch.cos(x @ x) * x)
+        compiled(lambda x: ops.all_reduce(x @ x, comm).sin(), x).sum().backward()
+    torch.testing.assert_close(x.grad, 4 * torch.cos(x @ x))
 
     def branch(x):
         return torch.cond(x.sum() > 0, lambda x: ops.all_reduce(x, comm), torch.sin, (x,))

@@ -503,14 +503,13 @@ class _Pinned(_AlwaysSaved):
 def pin_latest_call(tracer: Any, op: Any) -> None:
     """Keeps the call of `op` just traced in its own half of a forward-and-backward graph.
 
-    The partitioner would copy a node with side effects into each half that has its arguments.
+    The partitioner would copy a node with side effects into each half that has its arguments, and
+    under a memory budget would plan to recompute one that is not marked as saved.
     """
 
     def pin(node: Any, notes: dict[str, Any]) -> None:
-        for key, value in node.meta.items():
+        for key, value in [*node.meta.items(), ("recompute", None)]:
             notes[key] = value
-        if isinstance(notes.get("val"), torch.Tensor):
-            notes["recompute"] = CheckpointPolicy.MUST_SAVE
         node.meta = notes
 
     call = next(node for node in reversed(tracer.graph.nodes) if node.target is op)

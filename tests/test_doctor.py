@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import packages_distributions, version
+from importlib.util import find_spec
 
 import pytest
 
@@ -40,7 +42,10 @@ def results(check):
 def test_it_shows_each_librarys_nccl_and_struct_and_proves_the_installation():
     import nccl.bindings.nccl as bindings
 
-    done = doctor("--json", "--check", env=NO_GPU)
+    env = dict(NO_GPU)
+    if version(packages_distributions()["cupy"][0]).startswith("13."):  # it ignores NCCL's wheel
+        env["LD_LIBRARY_PATH"] = f"{find_spec('nvidia.nccl').submodule_search_locations[0]}/lib"
+    done = doctor("--json", "--check", env=env)
     found = json.loads(done.stdout)
     (used,) = (each for each in found["libraries"] if each["used_by"])
     assert used["used_by"] == ["ncclink", "torch", "cupy", "nccl4py"] and not used["is_host"]
@@ -114,12 +119,14 @@ def test_each_kind_of_problem_is_found_only_when_it_is_there():
         "shared_memory": {"free_bytes": 8 << 30},
         "variables": [],
     }
+    lost = "ImportError: libnccl.so.2: cannot open shared object file"
     assert _problems.find(healthy) == []
     for kind, cure, change in [
         ("two_copies", "LD_PRELOAD", {"libraries": [library(p, 23007, p) for p in "ab"]}),
         ("no_nccl", "pip install", {"libraries": []}),
         ("old_nccl", "2.18.1", {"libraries": [library("/a", 21602, "torch")]}),
         ("mixed_cuda", "CUDA 12", {"cuda_packages": {"12": ["torch"], "13": ["cupy-cuda13x"]}}),
+        ("broken_package", "LD_LIBRARY_PATH", {"packages": {"cupy": {"error": lost}}}),
         ("small_shm", "--shm-size", {"shared_memory": {"free_bytes": 64 << 20}}),
         ("no_device", "nvidia-smi", {"gpus": {"driver": "13.0", "devices": [], "status": 100}}),
         ("old_driver", "upgrade", {"gpus": {"driver": "12.4", "devices": [{}]}}),

@@ -42,6 +42,11 @@ def _packages(found: Facts) -> _Found:
     for name, package in found["packages"].items():
         if "error" in package:
             cure = f"if the message names no cure, reinstall {name}"
+            if "libnccl.so.2: cannot open" in package["error"]:
+                cure = (
+                    "it does not look in NCCL's wheel; import torch or call ncclink.library_info() "
+                    "before it, or put NCCL's folder in LD_LIBRARY_PATH"
+                )
             yield "broken_package", f"{name} fails to load: {package['error']}", cure
     if len(mixed := found["cuda_packages"]) > 1:
         listed = "; ".join(

@@ -120,10 +120,13 @@ def test_each_kind_of_problem_is_found_only_when_it_is_there():
         "variables": [],
     }
     lost = "ImportError: libnccl.so.2: cannot open shared object file"
+    ours = "LibraryError: no NCCL library was found; install one"
     assert _problems.find(healthy) == []
     for kind, cure, change in [
         ("two_copies", "LD_PRELOAD", {"libraries": [library(p, 23007, p) for p in "ab"]}),
         ("no_nccl", "pip install", {"libraries": []}),
+        ("no_nccl", "pip install", {"libraries": [], "packages": {"cupy": {"error": lost}}}),
+        ("no_nccl", "pip install", {"libraries": [], "packages": {"ncclink": {"error": ours}}}),
         ("old_nccl", "2.18.1", {"libraries": [library("/a", 21602, "torch")]}),
         ("mixed_cuda", "CUDA 12", {"cuda_packages": {"12": ["torch"], "13": ["cupy-cuda13x"]}}),
         ("broken_package", "LD_LIBRARY_PATH", {"packages": {"cupy": {"error": lost}}}),

@@ -158,6 +158,7 @@ def test_choosing_the_host_library_for_ncclink_does_not_capture_torch():
     [
         ("cupy", "cupy", "cupy-cuda12x"),
         ("torch", "torch", "install torch"),
+        ("ops", "torch", "install torch"),
         ("nccl4py", "nccl", "install nccl4py"),
     ],
 )
@@ -171,4 +172,5 @@ def test_an_adapter_without_its_package_says_what_to_install(adapter, module, ad
             assert isinstance(error, ncclink.LibraryError)
             print(error)
     """
-    assert advice in run(program)
+    message = run(program)
+    assert message.startswith(f"ncclink.{adapter} needs") and advice in message

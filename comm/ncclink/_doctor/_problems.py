@@ -6,6 +6,8 @@ from .._versions import OLDEST_SUPPORTED, format_version
 from ._probes import Facts
 
 _ENOUGH_SHARED_MEMORY = 1 << 30
+_LOADER_FOUND_NO_NCCL = "libnccl.so.2: cannot open"
+_WE_FOUND_NO_NCCL = "no NCCL library was found"
 _Found = Iterator[tuple[str, str, str]]  # kind, problem, cure
 
 
@@ -39,15 +41,18 @@ def _libraries(found: Facts) -> _Found:
 
 
 def _packages(found: Facts) -> _Found:
+    has_nccl = not all(each["is_host"] for each in found["libraries"])
     for name, package in found["packages"].items():
-        if "error" in package:
+        if error := package.get("error"):
+            if not has_nccl and (_LOADER_FOUND_NO_NCCL in error or _WE_FOUND_NO_NCCL in error):
+                continue  # the missing NCCL is listed itself, with the cure for this too
             cure = f"if the message names no cure, reinstall {name}"
-            if "libnccl.so.2: cannot open" in package["error"]:
+            if _LOADER_FOUND_NO_NCCL in error:
                 cure = (
                     "it does not look in NCCL's wheel; import torch or call ncclink.library_info() "
                     "before it, or put NCCL's folder in LD_LIBRARY_PATH"
                 )
-            yield "broken_package", f"{name} fails to load: {package['error']}", cure
+            yield "broken_package", f"{name} fails to load: {error}", cure
     if len(mixed := found["cuda_packages"]) > 1:
         listed = "; ".join(
             f"CUDA {major}: {', '.join(names[-4:])}" for major, names in mixed.items()

@@ -1,6 +1,12 @@
 """Collectives as torch operators: they have gradients, and compile, export and checkpoint."""
 
-from ..torch import _compat  # noqa: F401  (says what to install if torch is missing)
+from .._errors import missing_package as _missing_package
+
+try:
+    import torch as _torch  # noqa: F401
+except ImportError as _error:
+    raise _missing_package("ops", "PyTorch", "it with `pip install torch`") from _error
+
 from ._boxing import box, unbox
 from ._checkpoint import checkpoint_context
 from ._collectives import (

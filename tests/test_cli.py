@@ -75,7 +75,8 @@ def test_host_puts_the_host_library_under_every_library():
 
 
 def test_host_passes_arguments_and_status_through():
-    result = ncclink_command("host", "--", "sh", "-c", 'echo "$0"; exit 7', "--help")
+    program = "import sys; print(sys.argv[1]); sys.exit(7)"
+    result = ncclink_command("host", "--", sys.executable, "-c", program, "--help")
     assert (result.returncode, result.stdout) == (7, "--help\n")
     assert ncclink_command("host", "no-such-command").returncode == 127
     assert "give the command to run" in ncclink_command("host").stderr

@@ -21,6 +21,11 @@ int allocate(const char *caller, const Layout *layout, Tensor *tensor) {
     return torch_failed(caller, "allocate a tensor");
 }
 
+int allocate_empty(const char *caller, Tensor *tensor) {
+    int64_t none = 0;
+    return allocate(caller, &(Layout){torch.uint8, torch.cpu, -1, 1, &none}, tensor);
+}
+
 static int copy(const char *caller, Tensor to, Tensor from) {
     return torch.copy(to, from, 0) ? torch_failed(caller, "copy a tensor") : 0;
 }

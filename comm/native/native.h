@@ -107,5 +107,6 @@ typedef struct {
 int check_arguments(Arguments *arguments, Member *member, Call *call);
 bool reads_input(const Arguments *arguments, int rank);
 int allocate(const char *caller, const Layout *layout, Tensor *tensor);
+int allocate_empty(const char *caller, Tensor *tensor);
 int execute(Arguments *arguments, Tensor *result);
 int register_operators(void);

@@ -5,10 +5,8 @@
 int run_on_process_group(const Member *member, Request *request) {
     const Call *call = &request->call;
     const char *caller = request->caller;
-    int64_t none = 0;
-    Layout layout = {torch.uint8, torch.cpu, -1, 1, &none};
     Tensor nothing = NULL;
-    if (!request->send) TRY(allocate(caller, &layout, &nothing));
+    if (!request->send) TRY(allocate_empty(caller, &nothing));
     Value stack[] = {
         (Value)retain_tensor(nothing ? nothing : request->send),
         (Value)retain_tensor(nothing ? nothing : request->recv),

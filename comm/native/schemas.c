@@ -45,9 +45,7 @@ static void run_kernel(Operation operation, bool ordered, Value *stack) {
         else *(*place == 'r' ? &a.root : *place == 's' ? &a.source : &a.dim) = *next;
     }
 
-    int64_t none = 0;
-    Layout empty = {torch.uint8, torch.cpu, -1, 1, &none};
-    int failed = (ordered && allocate(a.caller, &empty, &token)) || execute(&a, &result);
+    int failed = (ordered && allocate_empty(a.caller, &token)) || execute(&a, &result);
     release_tensor(a.x);
     torch.delete_string(group);
     if (reduction) torch.delete_string(reduction);

@@ -29,6 +29,11 @@ def address(caller: str, value: Any) -> int:
     return integer(caller, "address", value, 1, 2**64 - 1, "pass a pointer that is not null")
 
 
+def is_torch_non_member(group: object) -> bool:
+    """Whether this is what torch's `new_group` returns on a rank that it leaves out."""
+    return type(group) is int and group == -100
+
+
 def size_and_rank(caller: str, size: Any, rank: Any) -> tuple[int, int]:
     count = integer(caller, "size", size, 1, INT_MAX, "pass the number of ranks, at least 1")
     cure = f"with size={count}, pass a rank from 0 to {count - 1}"

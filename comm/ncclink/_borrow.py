@@ -1,10 +1,8 @@
 """`borrow`: a `Communicator` on another library's handle."""
 
 from . import _adapters, _opening
-from ._arguments import device_index, show
+from ._arguments import device_index, is_torch_non_member, show
 from ._communicator import Communicator, open_handle, wrap
-
-_TORCH_NON_MEMBER = -100  # what torch's new_group returns on a rank that it leaves out
 
 
 def borrow(obj: object, *, device: object = None) -> Communicator:
@@ -16,7 +14,7 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
     index = device_index("borrow", device)
     if isinstance(obj, Communicator):
         loan = _adapters.Loan(open_handle(obj, "borrow").pointer)
-    elif type(obj) is int and obj == _TORCH_NON_MEMBER:
+    elif is_torch_non_member(obj):
         raise ValueError(
             "borrow: this rank is not a member of the torch group, so it has no handle; call "
             "borrow, or Communicator.from_process_group, on the group's own ranks only"

@@ -170,7 +170,7 @@ def compare_and_launch(calls: Sequence[PendingCall], grouped: bool) -> None:
         except BaseException as error:
             for handle, channel in channels.items():
                 handle.work.hold(channel.host_memory)
-                handle.mark_stalled(f"NCCLINK_CHECK was ended by {type(error).__name__}")
+                handle.mark_cut_short("NCCLINK_CHECK", error)
             error.add_note("NCCLINK_CHECK was comparing this call with the other ranks'.")
             raise
         with group() if grouped else contextlib.nullcontext():

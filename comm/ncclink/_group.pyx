@@ -162,7 +162,7 @@ cdef int end_outermost(OpenGroup ending) except -1:
             if result == SUCCESS or result == IN_PROGRESS:  # NCCL may be using them still
                 entry.handle.work.pin(entry.x, entry.out)
             if not isinstance(error, Error):
-                entry.handle.mark_stalled(f"a group was ended by {type(error).__name__}")
+                entry.handle.mark_cut_short("a group", error)
             elif entry.handle.refusal is None:  # another communicator failed; this work may run
                 follow(entry)
         raise

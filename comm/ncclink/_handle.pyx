@@ -97,6 +97,9 @@ cdef class Handle:
             self.suspended = False
             self.refusal = Error, f"the communicator is unusable since {cause}; {RECOVERY}"
 
+    def mark_cut_short(self, str call, error):
+        self.mark_stalled(f"{call} was ended by {type(error).__name__}")
+
     def mark_stopped(self, str how, bint revoked=False):
         """Its work was cut short on purpose, so all that is left for `close` is to abort."""
         if not self.closed:
@@ -179,7 +182,7 @@ cdef class Handle:
                 self.mark_failed(error)
             raise
         except BaseException as error:
-            self.mark_stalled(f"{caller} was ended by {type(error).__name__}")
+            self.mark_cut_short(caller, error)
             raise
 
     cpdef int settle(self, str caller) except -1:
@@ -194,7 +197,7 @@ cdef class Handle:
                     self.require_open(caller)
                     state = async_state(self.pointer)
             except BaseException as error:
-                self.mark_stalled(f"{caller} was ended by {type(error).__name__}")
+                self.mark_cut_short(caller, error)
                 raise
         return self.check_result(state, caller) if state != SUCCESS else 0
 

@@ -285,7 +285,7 @@ def barrier(Handle handle not None, stream, deadline):
     try:
         handle.synchronize(deadline)
     except BaseException as error:  # a second try would run one collective ahead of the peers
-        handle.mark_stalled(f"barrier was ended by {type(error).__name__}")
+        handle.mark_cut_short("barrier", error)
         raise
     if scratch is not None:  # after a failure NCCL may still be using it
         handle.gpu.return_scratch(scratch)

@@ -65,7 +65,7 @@ def manage(
         return run_on_helper(locked, deadline, awaited, discard)
     except BaseException as error:
         if not isinstance(error, Error):
-            handle.mark_stalled(f"{caller} was ended by {type(error).__name__}")
+            handle.mark_cut_short(caller, error)
         raise
 
 

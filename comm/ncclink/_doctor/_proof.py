@@ -89,7 +89,9 @@ def run_as_one_rank(timeout: float) -> Facts:
     watchdog.daemon = True
     watchdog.start()
     packages = {
-        name: {"installed": is_installed(name)} | (ask(name, timeout) if is_installed(name) else {})
+        name: {"installed": True} | ask(name, timeout)
+        if is_installed(name)
+        else {"installed": False}
         for name in PACKAGES
     }
     engine = _HOST if why else "NCCL"
@@ -100,5 +102,5 @@ def run_as_one_rank(timeout: float) -> Facts:
     except Exception as error:
         steps = _failure(error)
     watchdog.cancel()
-    engine += f" with the launcher's {_init.read_launcher()[0]} rank(s)"
-    return _verdict(engine, steps) | {"rank": _init.read_launcher()[1]}
+    size, rank, _ = _init.read_launcher()
+    return _verdict(f"{engine} with the launcher's {size} rank(s)", steps) | {"rank": rank}

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
 from .. import _native
-from .._arguments import show
+from .._arguments import is_torch_non_member, show
 from .._communicator import Communicator, open_handle
 from .._errors import ClosedError, Error
 from .._handle import Handle
@@ -20,7 +20,6 @@ from ..torch import _compat
 
 Group = Communicator | dist.ProcessGroup | str
 _OUR_GROUPS = (Communicator, _compat.PythonGroup)
-_TORCH_NON_MEMBER = -100
 
 _lock = threading.RLock()  # a collection can call `forget` while it is held
 _keys = itertools.count()
@@ -99,7 +98,7 @@ def _require_open(caller: str, group: Communicator | dist.ProcessGroup) -> None:
 def _entry_of(caller: str, group: object) -> Entry:
     """Names the group if it has no name yet."""
     group = _compat.real_group(group)
-    if type(group) is int and group == _TORCH_NON_MEMBER:
+    if is_torch_non_member(group):
         raise ValueError(
             f"{caller}: this rank is not a member of the group; call it on members only"
         )

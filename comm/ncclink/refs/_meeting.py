@@ -68,7 +68,7 @@ class Meeting:
             yield
         except BaseException as error:
             if not isinstance(error, Exception):
-                self._handle.mark_stalled(f"{self._caller} was ended by {type(error).__name__}")
+                self._handle.mark_cut_short(self._caller, error)
             raise
         finally:
             problems.cause = None  # a cycle through its traceback would hold the values
@@ -80,7 +80,7 @@ class Meeting:
             yield
         except BaseException as error:
             self._handle.mark_failed(error)
-            self._handle.mark_stalled(f"{self._caller} was ended by {type(error).__name__}")
+            self._handle.mark_cut_short(self._caller, error)
             if self._aftermath:
                 if isinstance(error, Error | TimeoutError):
                     error.args = (f"{error}; {self._aftermath}",)

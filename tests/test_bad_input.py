@@ -134,11 +134,11 @@ def test_torch_tensors_that_nccl_would_misread(nccl, shortcuts):
     import torch
     from torch._subclasses import FakeTensorMode
 
-    from ncclink.torch import _compat
+    from ncclink.torch._compat import tensors
 
-    assert _compat.find_shortcuts().current_cuda_stream, "torch changed: calls are now slower"
+    assert tensors.find_shortcuts().current_cuda_stream, "torch changed: calls are now slower"
     if not shortcuts:
-        _compat.find_shortcuts = lambda: None
+        tensors.find_shortcuts = lambda: None
     comm = nccl.create()
 
     def empty(*shape, **options):

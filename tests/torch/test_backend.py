@@ -9,7 +9,15 @@ import weakref
 import pytest
 
 import ncclink
-from tests.support.processes import GPU_TORCH, HOST, STANDIN, TORCH_CPU, on_ranks, on_unkind
+from tests.support.processes import (
+    DISGUISED,
+    GPU_TORCH,
+    HOST,
+    STANDIN,
+    TORCH_CPU,
+    on_ranks,
+    on_unkind,
+)
 
 # torch is renaming some collectives, and warns about the names that every version has.
 QUIET = {"PYTHONWARNINGS": "ignore::FutureWarning"}
@@ -146,11 +154,13 @@ def test_the_registered_backend_runs_the_world_and_its_subgroups(rank, arrays):
     import torch.distributed as dist
 
     if torch.__version__ < "2.14":  # newer ones find the backend through its entry point
-        import ncclink.torch  # noqa: F401
+        import ncclink.torch
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("ncclink")
-    assert dist.get_backend() == dist.group.WORLD.name() == "ncclink"
+    assert dist.get_backend() == "ncclink"
+    # torch sends pickled objects from the CPU if it can, and NCCL cannot.
+    assert (torch.device("cpu") in dist.group.WORLD._device_types) == ncclink.library_info().is_host
     check_collectives(dist.group.WORLD, arrays, False)
     check_object_collectives(dist.group.WORLD)
     pair = dist.new_group([0, 2])
@@ -173,7 +183,8 @@ def test_strided_conjugate_and_trainable_tensors_get_the_logical_result(comm):
     dist.all_gather(list(matrix.t()), torch.arange(4.0)[comm.rank :: 2], group=group)
     assert matrix.tolist() == [[0, 1], [2, 3]]
     dist.all_reduce(weight := torch.nn.Parameter(torch.ones(1)), group=group)
-    group.allreduce([conjugate := torch.tensor([1j]).conj()]).wait()
+    backend = group._get_backend(torch.device("cpu"))  # the dispatcher would pass it a copy
+    backend.allreduce([conjugate := torch.tensor([1j]).conj()]).wait()
     assert (weight.item(), conjugate.item()) == (2, -2j)
     work = dist.all_reduce(matrix, group=group, async_op=True)
     assert work.is_completed() and work.result()[0] is matrix is work.get_future().wait()[0]
@@ -215,12 +226,37 @@ def test_what_it_cannot_do_raises_by_name_and_leaves_the_group_usable(comm):
         (lambda: dist.all_gather([x], x, group), ValueError, "one for each of the 2 ranks"),
         (lambda: dist.all_gather([x, x], x[:1], group), ValueError, "make them match"),
         (lambda: dist.all_to_all_single(x.clone(), x, [1, 2], [1, 1], group), ValueError, "add up"),
-        (lambda: dist.init_process_group("cpu:ncclink,cuda:gloo"), unsupported, "share a group"),
     ]:
         with pytest.raises(error, match=message):
             call()
     dist.all_reduce(x, group=group)
     assert x.tolist() == [2, 2]
+
+
+@on_ranks(2, [DISGUISED], env=QUIET)
+def test_on_nccl_the_backend_takes_only_gpus_and_a_new_torch_mixes_it_with_gloo(rank, arrays):
+    import torch
+    import torch.distributed as dist
+
+    import ncclink.torch
+
+    torch.cuda.set_device(rank)
+    dist.init_process_group("ncclink")
+    check_object_collectives(dist.group.WORLD)
+    if torch.__version__ < "2.16":
+        with pytest.raises(ncclink.UnsupportedError, match="share a group"):
+            dist.new_group(backend="cpu:gloo,cuda:ncclink")
+    else:
+        mixed = dist.new_group(backend="cpu:gloo,cuda:ncclink")
+        for x in (torch.ones(1), arrays.put([1.0])):
+            dist.all_reduce(x, group=mixed)
+            assert x.item() == 2
+        assert ncclink.borrow(mixed).size == 2
+        with pytest.raises(ncclink.UnsupportedError, match="config for one collective"):
+            options = dist.AllreduceOptions()
+            options.config = {"max_ctas": 1}
+            dist.group.WORLD.allreduce([x], options)
+    dist.destroy_process_group()
 
 
 @on_ranks(4, [HOST])
@@ -342,7 +378,8 @@ def test_a_wait_with_a_timeout_reports_a_fault_and_the_group_can_then_be_destroy
     errors = {"silence": TimeoutError, "error": ncclink.NcclError, "abort": ncclink.ClosedError}
     with pytest.raises(errors[fault]):
         work.wait(datetime.timedelta(seconds=0.1))
-    assert work.is_success() == (fault == "silence")
+    if torch.__version__ < "2.16":  # a newer torch answers this by itself
+        assert work.is_success() == (fault == "silence")
     with pytest.raises(ncclink.Error):
         dist.all_reduce(x)
     dist.destroy_process_group()
@@ -350,7 +387,7 @@ def test_a_wait_with_a_timeout_reports_a_fault_and_the_group_can_then_be_destroy
 
 
 @on_unkind()
-def test_a_future_does_not_wait_for_later_work(nccl):
+def test_a_future_waits_for_its_own_work_even_with_no_result_and_for_no_later_work(nccl):
     import torch
     import torch.distributed as dist
 
@@ -361,6 +398,14 @@ def test_a_future_does_not_wait_for_later_work(nccl):
         dist.all_reduce(x, group=group, async_op=True)
         finished.get_future().wait()
         assert not nccl.cuda.is_stalled(0)
+        for start in (
+            lambda: dist.isend(x, group=group, group_dst=1),
+            lambda: dist.gather(x, group=group, group_dst=1, async_op=True),
+            lambda: dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1, group)])[0],
+        ):
+            nccl.cuda.complete_all()
+            start().get_future().wait()
+            assert nccl.cuda.is_stalled(0)
         nccl.cuda.complete_all()
 
 

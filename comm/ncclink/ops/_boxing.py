@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from .._arguments import show
 from .._communicator import Communicator
 from .._errors import Error
-from ..torch import _compat
+from ..torch._compat import groups
 from . import _names
 
 _WORK = "boxed_work_"
@@ -23,7 +23,7 @@ def box(obj: Communicator | dist.ProcessGroup | dist.Work) -> str:
         return ticket
     if is_dynamo_compiling():
         return _names.name_and_size("box", obj)[0]
-    if not isinstance(_compat.real_group(obj), Communicator | dist.ProcessGroup):
+    if not isinstance(groups.real_group(obj), Communicator | dist.ProcessGroup):
         raise TypeError(
             f"box: obj must be a Communicator, a ProcessGroup or a Work, not {show(obj)}"
         )
@@ -40,7 +40,7 @@ def unbox(boxed: object) -> Any:
             raise Error("unbox: this Work was unboxed already, or boxed in another process")
         return work
     types: dict[str | None, Any] = {"ProcessGroup": dist.ProcessGroup, "Work": dist.Work}
-    found = types.get(_compat.boxed_type(boxed))
+    found = types.get(groups.boxed_type(boxed))
     if found is None:
         raise TypeError(
             f"unbox: pass what ops.box or the .boxed() of a ProcessGroup or Work returned, not "

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from .._arguments import show
-from ..torch import _compat
+from ..torch._compat import compiler
 
 
 def checkpoint_context(policy: Callable[..., Any] | Sequence[Any] | None = None) -> Any:
@@ -23,7 +23,7 @@ def checkpoint_context(policy: Callable[..., Any] | Sequence[Any] | None = None)
         create_selective_checkpoint_contexts(list(policy or ()))  # torch checks the entries
 
     def decide(context: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _compat.is_communicating(op):
+        if compiler.is_communicating(op):
             return CheckpointPolicy.MUST_SAVE
         if callable(policy):
             return policy(context, op, *args, **kwargs)

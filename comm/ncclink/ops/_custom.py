@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from .._arguments import show
 from .._communicator import Communicator
+from ..torch._compat import compiler
 from . import _names, _ordering
 
 Function = Callable[..., Any]
@@ -145,7 +146,12 @@ class CustomOp:
 
     def register_fake(self, fake: _Function) -> _Function:
         """`fake` takes the body's arguments, and returns empty tensors like its results."""
-        kernel, twin_kernel = self._kernels(fake)
+
+        def checked_fake(*args: Any, **kwargs: Any) -> Any:
+            compiler.require_tracing()
+            return fake(*args, **kwargs)
+
+        kernel, twin_kernel = self._kernels(checked_fake)
         self._definition.register_fake(kernel)
         self._twin.register_fake(twin_kernel)
         return fake

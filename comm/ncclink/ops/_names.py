@@ -14,12 +14,12 @@ from torch.compiler import is_dynamo_compiling
 from .. import _native
 from .._arguments import is_torch_non_member, show
 from .._communicator import Communicator, open_handle
-from .._errors import ClosedError, Error
+from .._errors import ClosedError, Error, UnsupportedError
 from .._handle import Handle
-from ..torch import _compat
+from ..torch._compat import backends, compiler, groups
 
 Group = Communicator | dist.ProcessGroup | str
-_OUR_GROUPS = (Communicator, _compat.PythonGroup)
+_OUR_GROUPS = (Communicator, backends.NamedGroup)
 
 _lock = threading.RLock()  # a collection can call `forget` while it is held
 _keys = itertools.count()
@@ -91,13 +91,13 @@ class Entry:
 def _require_open(caller: str, group: Communicator | dist.ProcessGroup) -> None:
     if isinstance(group, Communicator):
         open_handle(group, caller)
-    elif _compat.was_destroyed(group):
+    elif groups.was_destroyed(group):
         raise ClosedError(f"{caller}: this process group was destroyed")
 
 
 def _entry_of(caller: str, group: object) -> Entry:
     """Names the group if it has no name yet."""
-    group = _compat.real_group(group)
+    group = groups.real_group(group)
     if is_torch_non_member(group):
         raise ValueError(
             f"{caller}: this rank is not a member of the group; call it on members only"
@@ -193,10 +193,12 @@ def look_up(caller: str, group: object) -> tuple[str, int]:
     return group, found[0]
 
 
-@_compat.constant_under_dynamo
+@compiler.constant_under_dynamo
 def _look_up_for_dynamo(caller: str, group: Any, is_id: bool) -> tuple[str, int, str]:
     """Dynamo guards on the identity of this function's arguments. A plain look-up has no guard."""
-    group = _compat.object_with_id(group) if is_id else group
+    if is_dynamo_compiling():
+        raise UnsupportedError(compiler.NOT_CONSTANT)
+    group = compiler.object_with_id(group) if is_id else group
     name, size = look_up(caller, group)
     with _lock:
         entry = _by_name.get(name)
@@ -213,7 +215,7 @@ def _edition(group: object) -> str:
 def name_and_size(caller: str, group: object) -> tuple[str, int]:
     """Outside Dynamo, a group seen before is not checked here: the kernel finds it closed."""
     if is_dynamo_compiling():
-        is_id = _compat.CONSTANTS_NEED_IDS and isinstance(group, _OUR_GROUPS)
+        is_id = compiler.CONSTANTS_NEED_IDS and isinstance(group, _OUR_GROUPS)
         name, size, edition = _look_up_for_dynamo(caller, id(group) if is_id else group, is_id)
         if edition != _edition(group):  # reading it installs the guard
             raise Error(f"{caller}: a group was registered while this code was being compiled")

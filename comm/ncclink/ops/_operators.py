@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _native
-from ..torch import _compat
+from ..torch._compat import dispatcher
 from . import _names, _rules
 
 NAMES = (  # in the order of `Operation`
@@ -22,14 +22,14 @@ OPS = SimpleNamespace(**{name: getattr(torch.ops.ncclink, name).default for name
 
 
 def by_name(op: Any, values: Sequence[Any]) -> dict[str, Any]:
-    arguments = _compat.schema_of(op).arguments
+    arguments = dispatcher.schema_of(op).arguments
     return {argument.name: value for argument, value in zip(arguments, values, strict=True)}
 
 
 def raise_real_error(error: RuntimeError, op: Any, values: Sequence[Any]) -> NoReturn:
     """torch lets a native kernel raise only a RuntimeError, with the real error's text."""
     real = _native.take_failure(str(error))
-    caller = _compat.schema_of(op).name.removeprefix("ncclink::").removeprefix("_ordered_")
+    caller = dispatcher.schema_of(op).name.removeprefix("ncclink::").removeprefix("_ordered_")
     arguments = by_name(op, values)
     try:
         if real is None:  # the dispatcher refused the arguments, and says little about why
@@ -52,6 +52,6 @@ def call(op: Callable[..., Tensor], *values: Any) -> Tensor:
     if is_dynamo_compiling():
         return op(*values)
     try:
-        return _compat.call_operator(op, values)
+        return dispatcher.call_operator(op, values)
     except RuntimeError as error:
         raise_real_error(error, op, values)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import UnsupportedError
-from ..torch import _compat
+from ..torch._compat import compiler, dispatcher
 
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
@@ -24,12 +24,12 @@ def new_token() -> Tensor:
 
 def add_token(op: Any, result: Any) -> Any:
     """The twin's result, for this result of `op`."""
-    count = len(_compat.schema_of(op).returns)
+    count = len(dispatcher.schema_of(op).returns)
     return (new_token(), *(result if count > 1 else [result])) if count else new_token()
 
 
 def _split_token(op: Any, result: Any) -> tuple[Tensor, Any]:
-    count = len(_compat.schema_of(op).returns)
+    count = len(dispatcher.schema_of(op).returns)
     return (result[0], result[1] if count == 1 else tuple(result[1:])) if count else (result, None)
 
 
@@ -37,34 +37,33 @@ def keep_order(op: Any, twin: Any, library: torch.library.Library | None) -> Non
     """`library` holds the registration. An op of `torch.library.custom_op` has its own."""
 
     def chain(proceed: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if _compat.is_tracing_subgraph():
+        if compiler.is_tracing_subgraph():
             raise UnsupportedError(
                 f"{op} cannot keep its order inside torch.cond, a traced loop or a nested compile "
                 "region, which a compiler may move or drop whole; call it outside"
             )
-        tracer = _compat.current_tracer()
+        tracer = compiler.current_tracer()
         token = getattr(tracer, "ncclink_token", None)
         if token is None:
             token = proceed(torch.ops.aten.empty.memory_format, [0], dtype=torch.uint8, device=_CPU)
         result = proceed(twin, token, *args, **kwargs)
-        _compat.pin_latest_call(tracer, twin)
+        compiler.pin_latest_call(tracer, twin)
         tracer.ncclink_token = _split_token(op, result)[0]
         return result
 
     def for_op(proceed: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if _compat.current_tracer() is None:  # a dry run, which records nothing
+        if compiler.current_tracer() is None:  # a dry run, which records nothing
             return proceed(op, *args, **kwargs)
         return _split_token(op, chain(proceed, args, kwargs))[1]
 
     def for_twin(proceed: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A lowered program, traced again as part of a larger one, joins that one's chain."""
-        if _compat.current_tracer() is None:
+        if compiler.current_tracer() is None:
             return proceed(twin, *args, **kwargs)
         return chain(proceed, args[1:], kwargs)
 
     for target, rule in ((op, for_op), (twin, for_twin)):
-        _compat.mark_as_communicating(target)
-        _compat.on_functionalization(target, rule, library)
+        compiler.prepare_for_tracing(target, rule, library)
 
 
 def twin_gradient(

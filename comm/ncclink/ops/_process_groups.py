@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _native
 from .._errors import ClosedError, UnsupportedError
-from ..torch import _compat
+from ..torch._compat import dispatcher, groups
 from . import _names
 from ._operators import NAMES
 
@@ -26,7 +26,7 @@ def define_operator(library: torch.library.Library) -> None:
     library.impl("_on_process_group", _kernel, "CompositeExplicitAutograd")
 
 
-@_compat.hide_from_dynamo
+@dispatcher.hide_from_dynamo
 def _kernel(send: Tensor, recv: Tensor, key: int, kind: int, op: int, root: int, src: int) -> int:
     caller = NAMES[kind]
     try:
@@ -49,13 +49,13 @@ def _kernel(send: Tensor, recv: Tensor, key: int, kind: int, op: int, root: int,
 
 
 def _backend(caller: str, group: Any, device: torch.device) -> str:
-    try:
-        return _compat.backend_name(group, device)
-    except RuntimeError:
+    backend = groups.backend_on(group, device)
+    if backend is None:
         raise ValueError(
             f"{caller}: the tensor is on {device}, for which this group "
-            f"({_compat.describe_backends(group)}) has no backend; move it"
-        ) from None
+            f"({groups.describe_backends(group)}) has no backend; move it"
+        )
+    return str(backend.name())
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def _reduce(caller: str, group: Any, send: Tensor, recv: Tensor, op: str, root: 
     reduction = getattr(dist.ReduceOp, "SUM" if divides else op)
     if caller == "reduce_scatter":
         options = _options(_c10d.ReduceScatterOptions, reduceOp=reduction)
-        work = _compat.reduce_scatter_flat(group, recv, send, options)
+        work = groups.reduce_scatter_flat(group, recv, send, options)
     elif caller == "reduce":
         options = _options(_c10d.ReduceOptions, reduceOp=reduction, rootRank=root)
         work = group.reduce([recv.copy_(send)], options)
@@ -112,7 +112,7 @@ def _move(caller: str, group: Any, send: Tensor, recv: Tensor, root: int, src: i
         options = _options(_c10d.BroadcastOptions, rootRank=root)
         work = group.broadcast([recv.copy_(send) if is_root else recv], options)
     elif caller == "all_gather":
-        work = _compat.all_gather_flat(group, recv, send)
+        work = groups.all_gather_flat(group, recv, send)
     elif caller == "all_to_all":
         work = group.alltoall_base(recv, send, [], [], _options(_c10d.AllToAllOptions))
     elif caller == "gather":
@@ -130,5 +130,5 @@ def _move(caller: str, group: Any, send: Tensor, recv: Tensor, root: int, src: i
         work = None
     else:
         both = (lambda: group.send([send], root, 0), lambda: group.recv([recv], src, 0))
-        return [each for each in _compat.start_together(group, recv.device, both) if each]
+        return [each for each in groups.start_together(group, recv.device, both) if each]
     return [] if work is None else [work]

@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._errors import UnsupportedError
-from ..torch import _compat
+from ..torch._compat import compiler, dispatcher
 from . import _gradients, _ordering, _process_groups, _rules
 from ._operators import NAMES, OPS, by_name, raise_real_error
 
@@ -14,9 +16,9 @@ Function = Callable[..., Any]
 
 
 def _add_kernel(library: Any, op: Any, key: str, inner: Function) -> None:
-    @_compat.hide_from_dynamo
+    @dispatcher.hide_from_dynamo
     def kernel(keys: object, *values: Any) -> Any:
-        if _compat.has_forward_gradient(values):
+        if any(isinstance(x, Tensor) and unpack_dual(x).tangent is not None for x in values):
             raise UnsupportedError(f"{op}: forward-mode gradients are not supported; use backward")
         try:
             return inner(keys, *values)
@@ -27,13 +29,14 @@ def _add_kernel(library: Any, op: Any, key: str, inner: Function) -> None:
 
 
 def _add_autograd(library: Any, op: Any, backward: Function | None, setup: Function | None) -> None:
-    _add_kernel(library, op, "Autograd", _compat.autograd_kernel(op, backward, setup))
+    _add_kernel(library, op, "Autograd", dispatcher.autograd_kernel(op, backward, setup))
 
 
 def _complete(library: Any, name: str) -> None:
     op, twin = getattr(OPS, name), getattr(torch.ops.ncclink, f"_ordered_{name}").default
 
     def fake(*values: Any) -> Any:
+        compiler.require_tracing()
         return _rules.fake_result(name, by_name(op, values))
 
     def fake_twin(_token: object, *values: Any) -> Any:
@@ -45,7 +48,8 @@ def _complete(library: Any, name: str) -> None:
     if name == "barrier":
         _add_autograd(library, twin, None, None)
         # With no tensor it never reaches Autograd, where the others' errors get their types back.
-        _add_kernel(library, op, "BackendSelect", _compat.kernel_below_backend_select(op))
+        if (proceed := dispatcher.kernel_below(op, "BackendSelect")) is not None:
+            _add_kernel(library, op, "BackendSelect", proceed)
     else:
         gradient = _gradients.backward_of(name), _gradients.remember
         _add_autograd(library, op, *gradient)
@@ -54,7 +58,7 @@ def _complete(library: Any, name: str) -> None:
 
 def complete_operators() -> None:
     """Once in a process, even if this module is loaded again."""
-    if _compat.is_communicating(OPS.all_reduce):
+    if compiler.is_communicating(OPS.all_reduce):
         return
     # The library unregisters everything when it is collected, so the op keeps it.
     library = OPS.all_reduce.ncclink_library = torch.library.Library("ncclink", "FRAGMENT")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .._arguments import integer, show
-from ..torch import _compat
+from ..torch._compat import compiler
 from . import _names
 
 _REDUCTIONS = ("sum", "prod", "min", "max", "avg")
@@ -71,7 +71,7 @@ def _check_ranks(caller: str, arguments: Mapping[str, Any], size: int, rank: int
 
 def _show_shape(x: Tensor) -> str:
     """With the sizes of the example, where tracing has one."""
-    return str(tuple(_compat.example_size(length) for length in x.shape))
+    return str(tuple(compiler.example_size(length) for length in x.shape))
 
 
 def _check_shape(caller: str, x: Tensor, size: int, dim: int) -> None:
@@ -82,7 +82,7 @@ def _check_shape(caller: str, x: Tensor, size: int, dim: int) -> None:
             f"to {axes - 1}"
         )
     if caller in (*_CUTS, "all_to_all"):
-        _compat.check_value(
+        compiler.check_value(
             x.ndim > 0 and x.shape[dim] % size == 0,
             lambda: (
                 f"{caller}: x has shape {_show_shape(x)}, which cannot be cut into {size} parts "

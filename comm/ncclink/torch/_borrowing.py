@@ -12,24 +12,23 @@ from .._errors import ClosedError, UnsupportedError
 from .._group import refuse_inside_group
 from .._library import nccl_called_by, require_same_nccl
 from .._waiting import Deadline, run_on_helper
-from . import _compat
-from ._process_group import NcclinkGroup
+from ._backend import ours_behind
+from ._compat import groups, tensors
 
 
 def lend_handle(group: object, device: int | None) -> Loan | None:
-    if isinstance(group, NcclinkGroup):
-        return Loan(group.communicator("borrow").unsafe_get_ptr())
-    backend = _compat.sharing_backend(group)
-    if backend is None:
-        if not isinstance(group, dist.ProcessGroup):
+    if (ours := ours_behind(group)) is not None:
+        return Loan(ours.communicator("borrow").unsafe_get_ptr())
+    is_group = isinstance(group, dist.ProcessGroup)
+    backend: Any = groups.backend_on(group, torch.device("cuda")) if is_group else group
+    read = groups.handle_reader(backend)
+    if read is None:
+        if not is_group:
             return None
-        raise UnsupportedError(
-            f"borrow: this group ({_compat.describe_backends(group)}) has no NCCL handle to share; "
-            "only torch's 'nccl' backend has. Communicator.from_process_group(pg) creates a new "
-            "communicator over the same ranks"
-        )
-    require_same_nccl("borrow", "torch", nccl_called_by(_compat.cuda_library_path()))
-    read = _compat.handle_reader(backend)
+        raise _unshared(f"({groups.describe_backends(group)}) has no NCCL handle to share")
+    if getattr(backend.options, "enable_reconfigure", False):
+        raise _unshared("can be reconfigured, which would replace its handle unnoticed")
+    require_same_nccl("borrow", "torch", nccl_called_by(groups.cuda_library_path()))
 
     def read_on(index: int) -> int:
         with torch.cuda.device(index):
@@ -50,14 +49,20 @@ def lend_handle(group: object, device: int | None) -> Loan | None:
         )
 
     def is_alive() -> bool:
-        # torch raises once the handle is gone, and answers for the current device only.
         try:
             return read() == address or read_on(index) == address
         except RuntimeError:
             return False
 
     nonblocking = Config.view(backend.options).blocking is False
-    return Loan(address, is_alive, nonblocking, _compat.backend_timeout(backend))
+    return Loan(address, is_alive, nonblocking, groups.backend_timeout(backend))
+
+
+def _unshared(why: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"borrow: this group {why}; use the backend 'nccl' as it comes, or create a new "
+        "communicator over the same ranks with Communicator.from_process_group(pg)"
+    )
 
 
 def _destroyed() -> ClosedError:
@@ -74,17 +79,17 @@ def _choose_device(group: Any, wanted: int | None, read_on: Any) -> int:
         return bound.index
     if wanted is not None:
         return choose_device("borrow", wanted)
-    initialised = [index for index in _compat.devices_in_use() if read_on(index)]
+    initialised = [index for index in tensors.devices_in_use() if read_on(index)]
     return initialised[0] if len(initialised) == 1 else torch.cuda.current_device()
 
 
 def _connect(group: object, backend: Any, index: int) -> None:
     """Makes torch create the communicator that its first collective would."""
-    if _compat.was_destroyed(group):
+    if groups.was_destroyed(group) or groups.has_ended(backend):
         raise _destroyed()
     refuse_inside_group("borrow")
     run_on_helper(
         lambda _abandoned: backend.eager_connect_single_device(torch.device("cuda", index)),
-        Deadline("borrow", _compat.backend_timeout(backend)),
+        Deadline("borrow", groups.backend_timeout(backend)),
         "the group's other ranks; the first borrow of an unused group is a collective call",
     )

@@ -10,9 +10,10 @@ from .._adapters import Loan
 from .._config import Config
 from .._dlpack import TensorKind
 from .._errors import UnsupportedError
-from . import _compat
+from ._compat import groups, tensors
 
 _LONGEST_STORE_TIMEOUT = 86400.0
+tensor_at, rpc_workers = tensors.tensor_at, groups.rpc_workers
 
 
 class _Tensors(TensorKind):
@@ -35,7 +36,7 @@ class _Tensors(TensorKind):
     def protect(self, x: Any, stream: Any) -> bool:
         # torch uses a recorded stream again when the tensor is freed, and only the streams of its
         # own pool are sure to exist by then.
-        if not (_compat.is_pooled_stream(stream) and _compat.allocator_owns(x)):
+        if not (tensors.is_pooled_stream(stream) and tensors.allocator_owns(x)):
             return False
         x.record_stream(stream)
         return True
@@ -44,8 +45,8 @@ class _Tensors(TensorKind):
 def array_kind(x: object) -> TensorKind | None:
     if not isinstance(x, torch.Tensor):
         return None
-    _compat.require_exchange_api()
-    return _Tensors(torch.Tensor, torch.is_grad_enabled, _compat.find_shortcuts())
+    tensors.require_exchange_api()
+    return _Tensors(torch.Tensor, torch.is_grad_enabled, tensors.find_shortcuts())
 
 
 def dtype_named(name: str) -> Any:
@@ -64,24 +65,10 @@ def module_tensors(module: object, with_buffers: bool) -> dict[str, Any] | None:
     return {
         f"{prefix}.{key}" if prefix else key: tensor
         for prefix, part in module.named_modules(remove_duplicate=False)
-        for table in _compat.tensor_tables(part)[: 1 + with_buffers]
+        for table in tensors.tensor_tables(part)[: 1 + with_buffers]
         for key, tensor in table.items()
         if tensor is not None
     }
-
-
-def tensor_at(module: Any, name: str) -> Any:
-    """The parameter or buffer with this dotted name, or None."""
-    *path, key = name.split(".")
-    for step in path:
-        if (module := _compat.submodule(module, step)) is None:
-            return None
-    parameters, buffers = _compat.tensor_tables(module)
-    return parameters[key] if key in parameters else buffers[key] if key in buffers else None  # noqa: SIM401
-
-
-def rpc_workers() -> list[Any]:
-    return _compat.rpc_workers()
 
 
 def stream_attributes(stream: object) -> tuple[str, str] | None:
@@ -93,7 +80,7 @@ def stream_attributes(stream: object) -> tuple[str, str] | None:
 
 
 def view_config(obj: object) -> Config | None:
-    address = _compat.config_address(obj)
+    address = groups.config_address(obj)
     return None if address is None else Config.from_ptr(address, owner=obj)
 
 
@@ -106,7 +93,7 @@ def lend_handle(obj: object, device: int | None) -> Loan | None:
 def group_members(group: object) -> tuple[object, int, int] | None:
     if not isinstance(group, dist.ProcessGroup):
         return None
-    store = _compat.group_store(group)
+    store = group.get_group_store()
     if store is None:
         raise UnsupportedError(
             "from_process_group: this group has no store to meet in; for a second communicator "

@@ -5,10 +5,10 @@ from typing import Any
 from .. import _nccl
 from .._config import Config
 from .._config_use import write_into
-from . import _compat
+from ._compat import groups
 
 
 def make_options(cfg: object) -> Any:
-    options = _compat.nccl_backend_type("as_options").Options()
+    options = groups.nccl_backend_type("as_options").Options()
     write_into("as_options", Config.view(options), cfg, _nccl.version())
     return options

@@ -12,23 +12,23 @@ from .._arguments import INT_MAX, integer
 from .._communicator import Communicator, open_handle
 from .._devices import gpu_count
 from .._errors import UnsupportedError
-from . import _compat
-from ._process_group import BACKEND, NcclinkGroup
+from ._backend import NcclinkBackend, device_types, ours_behind
+from ._compat import backends, tensors
 
 _serial_numbers = itertools.count()
 
 
 def register_backend() -> None:
-    dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+    backends.register_backend(_create, device_types)
 
 
-def _create(request: Any, config: object) -> NcclinkGroup:
+def _create(request: Any, config: object) -> NcclinkBackend:
     """torch calls this for `init_process_group` and `new_group`, with their `pg_options`."""
-    backends, device_id = _compat.group_being_created()
-    if any(part.rpartition(":")[2] != BACKEND for part in backends.split(",")):
+    named, device_id = backends.group_being_created(request)
+    if named and any(part.rpartition(":")[2] != backends.NAME for part in named.split(",")):
         raise UnsupportedError(
-            f"the ncclink backend cannot share a group with another ({backends!r}); use "
-            "backend='ncclink', and new_group(backend='gloo') for CPU tensors"
+            f"before torch 2.16, the ncclink backend cannot share a group with another "
+            f"({named!r}); use backend='ncclink', and new_group(backend='gloo') for CPU tensors"
         )
     comm = Communicator.from_store(
         request.store,
@@ -39,25 +39,25 @@ def _create(request: Any, config: object) -> NcclinkGroup:
         timeout=request.timeout,
     )
     high_priority = getattr(config, "is_high_priority_stream", False)
-    return NcclinkGroup(comm, request.store, owns=True, high_priority=high_priority)
+    return NcclinkBackend(comm, request.store, owns=True, high_priority=high_priority)
 
 
 def _choose_device(rank: int) -> int:
     """Programs often set their device only after `init_process_group`, so 0 is a poor guess."""
     world = dist.group.WORLD
-    if isinstance(world, NcclinkGroup):
-        return world.communicator("new_group").device
+    if (ours := ours_behind(world)) is not None:
+        return ours.communicator("new_group").device
     if world is not None and world.bound_device_id is not None:
         return int(world.bound_device_id.index)
     count = gpu_count()
     if count <= 1:
         return 0
-    if torch.cuda.is_initialized() and torch.cuda.current_device() in _compat.devices_in_use():
+    if torch.cuda.is_initialized() and torch.cuda.current_device() in tensors.devices_in_use():
         return torch.cuda.current_device()
     return int(os.environ.get("LOCAL_RANK") or (rank if world is None else world.rank())) % count
 
 
-def lend(comm: Communicator, ranks: Sequence[int] | None) -> NcclinkGroup:
+def lend(comm: Communicator, ranks: Sequence[int] | None) -> Any:
     caller = "as_process_group"
     open_handle(comm, caller)
     if ranks is not None:
@@ -68,6 +68,5 @@ def lend(comm: Communicator, ranks: Sequence[int] | None) -> NcclinkGroup:
                 f"{caller}: ranks={ranks} must list {comm.size} different ranks of the default "
                 f"group, with this process's ({own}) at position {comm.rank}"
             )
-    group = NcclinkGroup(comm, None, owns=False)
-    _compat.register_group(group, f"ncclink_{next(_serial_numbers)}", ranks)
-    return group
+    backend = NcclinkBackend(comm, None, owns=False)
+    return backends.lend(backend, f"ncclink_{next(_serial_numbers)}", ranks)

@@ -109,7 +109,8 @@ class Work(dist.Work):
             with (
                 contextlib.nullcontext() if self.stream is None else torch.cuda.stream(self.stream)
             ):
-                self.future.set_result(self.results)
+                # A future orders streams only for the tensors in its value, and a send has none.
+                self.future.set_result(self.results or list(self.tensors))
         return self.future
 
 

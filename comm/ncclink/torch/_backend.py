@@ -1,8 +1,4 @@
-"""A torch `ProcessGroup` that runs on one of our communicators.
-
-It is a `ProcessGroup` on every torch, although 2.14 also takes a Python `Backend`: torch wraps a
-backend's `Work` in an object whose `is_completed` is never true.
-"""
+"""A torch backend that runs on one of our communicators."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
@@ -13,14 +9,14 @@ import torch.distributed as dist
 from .. import _nccl
 from .._communicator import Communicator, open_handle
 from .._errors import ClosedError, UnsupportedError
-from . import _compat, _exchanges
+from . import _exchanges
+from ._compat import backends, groups
 from ._exchanges import Op
 from ._work import Launcher, Staging, Step, Work
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
-BACKEND = "ncclink"
 _OPS: dict[str, Op] = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
 
 
@@ -46,23 +42,23 @@ def _only(caller: str, items: Any) -> Any:
 
 
 def _with_short_forms(method: _Method) -> _Method:
-    """`ProcessGroup` also has forms such as `allreduce(tensor, op)`, which an override would hide.
+    """torch also has forms such as `allreduce(tensor, op)`, which an override would hide.
 
     They go to torch's own binding, which calls back with lists and options.
     """
 
-    def choose_form(self: "NcclinkGroup", *arguments: Any, **keywords: Any) -> Any:
+    def choose_form(self: "NcclinkBackend", *arguments: Any, **keywords: Any) -> Any:
         if keywords.keys() <= {"opts"} and all(
             isinstance(each, list | tuple) or hasattr(each, "asyncOp") for each in arguments
         ):
             return method(self, *arguments, **keywords)
-        return getattr(dist.ProcessGroup, method.__name__)(self, *arguments, **keywords)
+        return getattr(backends.Backend, method.__name__)(self, *arguments, **keywords)
 
     return cast(_Method, choose_form)
 
 
 class _Loan:
-    """The group's hold on its communicator."""
+    """The backend's hold on its communicator."""
 
     def __init__(self, comm: Communicator) -> None:
         self.comm: Communicator | None = comm
@@ -74,12 +70,26 @@ class _Loan:
         return self.comm
 
 
-class NcclinkGroup(_compat.PythonGroup):
+def device_types() -> list[str]:
+    return ["cpu", "cuda"] if _nccl.is_host() else ["cuda"]
+
+
+def ours_behind(group: object) -> "NcclinkBackend | None":
+    if isinstance(group, dist.ProcessGroup):
+        group = groups.backend_on(group, torch.device("cuda"))
+    return group if isinstance(group, NcclinkBackend) else None
+
+
+class NcclinkBackend(backends.Backend):  # type: ignore[misc]
+    supports_coalescing = True
+    options = None  # torch then makes plain ones
+    device_types = staticmethod(device_types)
+
     def __init__(
         self, comm: Communicator, store: Any, owns: bool, high_priority: bool = False
     ) -> None:
-        super().__init__(store, comm.rank, comm.size, BACKEND)
-        self._loan, self._owns = _Loan(comm), owns
+        super().__init__(comm.rank, comm.size)
+        self.store, self._loan, self._owns = store, _Loan(comm), owns
         self._launcher = Launcher(self._loan.open, high_priority)
         self._batch: Work | None = None
         self._calls_left_in_batch = 0
@@ -87,8 +97,8 @@ class NcclinkGroup(_compat.PythonGroup):
     def communicator(self, caller: str) -> Communicator:
         return self._loan.open(caller)
 
-    def device_types(self) -> list[torch.device]:
-        return [torch.device(name) for name in (["cpu", "cuda"] if _nccl.is_host() else ["cuda"])]
+    def getBackendName(self) -> str:
+        return backends.NAME
 
     def shutdown(self) -> None:
         if (comm := self._end_loan()) is not None:
@@ -101,13 +111,15 @@ class NcclinkGroup(_compat.PythonGroup):
     def _end_loan(self) -> Communicator | None:
         """Returns the communicator if this group has to end it."""
         comm, self._loan.comm = self._loan.comm, None
-        self.prepare_for_removal()
+        backends.prepare_for_removal(self)
         return comm if self._owns else None
 
     # ---- Launching ----
 
     def _submit(self, step: Step, inputs: Tensors, outputs: Tensors, options: Any) -> Work:
         self._loan.open()
+        if getattr(options, "config", None) is not None:
+            _refuse("a config for one collective", "pass it as the group's pg_options")
         work = self._batch or Work(self._launcher)
         work.steps.append(step)
         work.tensors += [*inputs, *outputs]
@@ -213,6 +225,7 @@ class NcclinkGroup(_compat.PythonGroup):
         receives = _exchanges.cut(caller, "output", output, output_sizes, size)
         return self._all_to_all(receives, sends, [output], opts)
 
+    allreduce_sparse = allreduce  # which refuses it by name
     # The names that these had up to torch 2.12.
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
@@ -301,13 +314,15 @@ class NcclinkGroup(_compat.PythonGroup):
         try:
             if tag:
                 _refuse(f"tags (tag={tag})", "NCCL matches messages by their order, so leave it 0")
-            if self._batch is None and (length := _compat.length_of_unannounced_batch()):
+            if self._batch is None and (length := backends.length_of_unannounced_batch()):
                 self.start_coalescing()
                 self._calls_left_in_batch = length
             work = self._transfer(sends, receives, None)
         except BaseException:
             self._batch, self._calls_left_in_batch = None, 0  # torch will not end it now
-            _compat.abandon_coalescing(self)
+            collecting = backends.groups_being_coalesced()
+            for group in [group for group in collecting if ours_behind(group) is self]:
+                del collecting[group]
             raise
         if self._calls_left_in_batch:
             self._calls_left_in_batch -= 1
@@ -344,4 +359,6 @@ class NcclinkGroup(_compat.PythonGroup):
     def set_timeout(self, _timeout: object) -> NoReturn:
         _refuse("set_timeout", "pass timeout= when you create the group or its communicator")
 
-    splitGroup, mergeRemoteGroup, recvAnysource = split_group, merge_remote_group, recv_anysource
+    split = splitGroup = split_group
+    merge = mergeRemoteGroup = merge_remote_group
+    recvAnysource = recv_anysource

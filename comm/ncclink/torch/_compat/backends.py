@@ -1,0 +1,225 @@
+"""What torch expects of a backend that is written in Python."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..._errors import UnsupportedError
+from . import changed, if_present, needed_for
+from .groups import world
+
+_C: Any = torch._C
+NAME = "ncclink"
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))  # so a nightly counts as its release
+_BACKEND, _LENDING = 'the "ncclink" backend', "as_process_group"
+# Before 2.14 a `Backend` cannot be written in Python, and up to 2.15 torch wraps its `Work` in an
+# object that never completes. There the backend poses as a whole `ProcessGroup`.
+TAKES_BACKENDS = _RELEASE >= (2, 16)
+
+
+@functools.cache
+def _code_of(function: Any, *variables: str) -> CodeType:
+    code: CodeType = inspect.unwrap(function).__code__
+    if missing := set(variables) - {*code.co_varnames, *code.co_cellvars}:
+        raise changed(_BACKEND, f"{code.co_name} has no {', '.join(missing)}")
+    return code
+
+
+def _frame_of(code: CodeType) -> FrameType | None:
+    """A caller's frame, for what torch does not pass on."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    return frame
+
+
+@needed_for(_BACKEND)
+def group_being_created(request: Any) -> tuple[str | None, torch.device | None]:
+    """torch's `backend` argument, where that must name no other, and its `device_id`."""
+    if TAKES_BACKENDS:
+        return None, request.process_group.bound_device_id
+    code = _code_of(dist.distributed_c10d._new_process_group_helper, "backend", "device_id")
+    if (frame := _frame_of(code)) is None:
+        raise changed(_BACKEND, f"{code.co_name} no longer creates it")
+    return str(frame.f_locals["backend"]), frame.f_locals["device_id"]
+
+
+def length_of_unannounced_batch() -> int:
+    """Before 2.14, `batch_isend_irecv` makes a Python group's calls one by one, unannounced."""
+    frame = None if TAKES_BACKENDS else _frame_of(_code_of(dist.batch_isend_irecv, "p2p_op_list"))
+    return 0 if frame is None else len(frame.f_locals["p2p_op_list"])
+
+
+@needed_for(_BACKEND)
+def groups_being_coalesced() -> Any:
+    """After an exception torch would go on collecting their calls, and never make them."""
+    return world().pg_coalesce_state
+
+
+class _LateDevices(Sequence[str]):
+    """Asks for the device types only when a group is made, since that loads NCCL."""
+
+    def __init__(self, find: Any) -> None:
+        self._find = find
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._find()[index]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._find())
+
+    def __len__(self) -> int:
+        return len(self._find())
+
+
+def register_backend(create: Any, find_device_types: Any) -> None:
+    dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+    if TAKES_BACKENDS:  # torch pickles objects into CPU tensors for any backend that lists the CPU
+        dist.Backend.backend_capability[NAME] = _LateDevices(find_device_types)  # type: ignore[assignment]
+
+
+class _OwnNumbering(dict[int, int]):
+    """Maps "global" ranks to group ranks for a group that is no part of the default one.
+
+    `src` and `dst` then mean the group's own ranks. But torch also looks this process's rank in the
+    default group up here, which would silently give another rank's number.
+    """
+
+    def __init__(self, size: int, rank: int) -> None:
+        super().__init__({each: each for each in range(size)})
+        self._rank, self._get_rank = rank, _code_of(dist.get_rank)
+
+    def __contains__(self, key: object) -> bool:
+        return _frame_of(self._get_rank) is not None or super().__contains__(key)
+
+    def __getitem__(self, key: int) -> int:
+        return self._rank if _frame_of(self._get_rank) else super().__getitem__(key)
+
+
+class NamedGroup(getattr(dist, "ProcessGroup", object)):  # type: ignore[misc]
+    """A group with no store, and a name that a mesh can be refused."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # before 2.14, the form with a store cannot be subclassed
+        self._name, self.has_own_numbering = "", False
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        # Every form of DeviceMesh.from_group asks for the name, so the refusal lives here.
+        if (
+            self.has_own_numbering
+            and _frame_of(_code_of(dist.DeviceMesh.from_group))
+            and dist.get_rank() != self.rank()
+        ):
+            raise UnsupportedError(
+                "a DeviceMesh places a process by its rank in the default group, which differs "
+                "from its rank in this communicator; pass ranks= to as_process_group"
+            )
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+
+class _GroupAsBackend(NamedGroup):
+    """The private members that an older torch expects of a group, which has them from backends."""
+
+    supports_splitting = supports_shrinking = supports_time_estimate = False
+    store: object = None
+    _description = "undefined"
+
+    def get_group_store(self) -> object:
+        return self.store
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def supports_tensor_alloc(self, _device: object) -> bool:
+        return False
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        # torch 2.15 attaches its flight recorder, which needs a real backend, to a group with any.
+        if sys._getframe(1).f_code.co_name == "_maybe_attach_flight_recorder":
+            return []
+        return list(map(torch.device, self.device_types()))
+
+    def _get_backend(self, _device: object) -> Any:
+        return self
+
+    def _has_hooks(self) -> bool:
+        return False
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
+    def _start_coalescing(self, _device: object) -> None:
+        self.start_coalescing()
+
+    def _end_coalescing(self, _device: object) -> Any:
+        return self.end_coalescing()
+
+    def _allgather_base(self, *arguments: Any) -> Any:
+        return self.all_gather_single(*arguments)
+
+    def _reduce_scatter_base(self, *arguments: Any) -> Any:
+        return self.reduce_scatter_single(*arguments)
+
+
+class _Unavailable:
+    def __init__(self, *_arguments: object) -> None:
+        raise changed(_BACKEND, "its Backend class is gone")
+
+
+Backend: Any = _GroupAsBackend
+if TAKES_BACKENDS:
+    Backend = if_present(lambda: _C._distributed_c10d.Backend) or _Unavailable
+
+
+def prepare_for_removal(backend: Any) -> None:
+    """`destroy_process_group` deletes the entry that `lend` leaves out on an older torch."""
+    if not TAKES_BACKENDS and backend in world().pg_map:
+        world().pg_names.setdefault(backend, backend.group_name)
+
+
+@needed_for(_LENDING)
+def lend(backend: Any, name: str, ranks: Sequence[int] | None) -> Any:
+    """A group on `backend`, entered in torch's tables as one from `new_group` is."""
+    devices, tables, group = backend.device_types(), world(), backend
+    if TAKES_BACKENDS:
+        group = NamedGroup(backend.rank(), backend.size())
+        group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+        for device in devices:
+            group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+    group._set_group_name(name)
+    group.has_own_numbering = ranks is None
+    entries = [
+        (tables.pg_map, (dist.Backend(NAME), dist.HashStore())),  # type: ignore[attr-defined]
+        (tables.pg_backend_config, ",".join(f"{device}:{NAME}" for device in devices)),
+        (tables.pg_to_tag, f"ptd:{name}"),
+        (
+            tables.pg_group_ranks,
+            _OwnNumbering(group.size(), group.rank())
+            if ranks is None
+            else {rank: position for position, rank in enumerate(ranks)},
+        ),
+    ]
+    if TAKES_BACKENDS:  # an older torch names later groups by this table's length, on every rank
+        entries.append((tables.pg_names, name))
+    tags, register = tables.tags_to_pg, _C._distributed_c10d._register_process_group
+    for table, value in entries:  # only now, so that a missing table leaves the others as they were
+        table[group] = value
+    tags.setdefault(f"ptd:{name}", []).append(group)
+    register(name, group)
+    return group

@@ -1,0 +1,92 @@
+"""Tensors, streams and modules."""
+
+import ctypes
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._errors import LibraryError
+from . import needed_for
+
+_C: Any = torch._C
+_MODULES = "referring to a module's tensors"
+
+
+class Shortcuts(NamedTuple):
+    """Addresses of C++ functions in torch, and where a Python tensor keeps their argument."""
+
+    member_offset: int
+    is_neg: int
+    is_conj: int
+    requires_grad: int
+    current_cuda_stream: int  # 0 in a build without CUDA
+
+
+@functools.cache
+def find_shortcuts() -> Shortcuts | None:
+    """None if this torch differs from what they rely on; its Python methods then serve.
+
+    A mangled name fixes its function's arguments, and the offset is checked on a live tensor.
+    """
+    library = ctypes.CDLL(_C.__file__)  # a look-up here also searches its dependencies
+
+    def address(symbol: str) -> int:
+        function = getattr(library, symbol, None)
+        return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+    found = Shortcuts(
+        object.__basicsize__,
+        address("_ZN2at6native6is_negERKNS_6TensorE"),
+        address("_ZN2at6native7is_conjERKNS_6TensorE"),
+        address("_ZNK3c1010TensorImpl13requires_gradEv"),
+        address("aoti_torch_get_current_cuda_stream"),
+    )
+    probe = torch.empty(0, device="cpu")
+    member = ctypes.c_size_t.from_address(id(probe) + found.member_offset).value
+    complete = found.is_neg and found.is_conj and found.requires_grad
+    return found if complete and member == getattr(probe, "_cdata", None) else None
+
+
+def require_exchange_api() -> None:
+    if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+        raise LibraryError(
+            f"ncclink needs torch 2.11 or newer, not {torch.__version__}; upgrade it"
+        )
+
+
+def is_pooled_stream(stream: object) -> bool:
+    """A foreign stream can come in torch's class too, but then its id is its address."""
+    if not isinstance(stream, torch.cuda.Stream):
+        return False
+    return stream.stream_id == 0 or stream.stream_id != stream.cuda_stream
+
+
+def allocator_owns(tensor: torch.Tensor) -> bool:
+    """Memory that torch only wraps, as after `from_dlpack`, cannot be resized."""
+    return bool(tensor.untyped_storage().resizable())
+
+
+@needed_for("choosing a torch group's device")
+def devices_in_use() -> list[int]:
+    """Making any other device current would create a context on it, and take its memory."""
+    return [i for i in range(torch.cuda.device_count()) if _C._cuda_hasPrimaryContext(i)]
+
+
+@needed_for(_MODULES)
+def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where a module keeps its own parameters, and its own buffers."""
+    return module._parameters, module._buffers
+
+
+@needed_for(_MODULES)
+def tensor_at(module: Any, name: str) -> Any:
+    """The parameter or buffer with this dotted name, or None. Far cheaper than `getattr`."""
+    *path, key = name.split(".")
+    for step in path:  # a scripted module's tables have no `get`
+        if step not in module._modules or (module := module._modules[step]) is None:
+            return None
+    for table in (module._parameters, module._buffers):
+        if key in table:
+            return table[key]
+    return None

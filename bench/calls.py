@@ -9,26 +9,40 @@ import ncclink
 from bench.report import Row, Samples, compare, interleave
 from ncclink import _cuda
 from tests import doubles
-from tests.support.arrays import cupy_over
+from tests.doubles.control import Cuda
+from tests.support.arrays import cupy_over, cupy_stream
 
 CALLS, ROUNDS = 50_000, 31
-STATEMENTS = {
-    "tensor": "comm.all_reduce(t)",
-    "tensor by hand": "c.allReduce(t.data_ptr(), t.data_ptr(), t.numel(), 7, 0, 0)",
-    "array": "comm.all_reduce(a, stream=0)",
-    "array and Stream": "comm.all_reduce(a, stream=s)",
-    "array by hand": "c.allReduce(a.data.ptr, a.data.ptr, a.size, 7, 0, 0)",
+TENSOR = "c.allReduce(t.data_ptr(), t.data_ptr(), t.numel(), 7, 0, {})"
+ARRAY = "c.allReduce(a.data.ptr, a.data.ptr, a.size, 7, 0, {})"
+# For each work: our call, the one by hand, and the largest ratio that meets the target.
+WORKS = {
+    "torch tensor, default stream": ("comm.all_reduce(t)", TENSOR.format(0), 1.1),
+    "torch tensor, side stream": ("comm.all_reduce(t)", TENSOR.format("address"), 1.1),
+    "torch tensor, stream=side": (
+        "comm.all_reduce(t, stream=side)",
+        "t.record_stream(side); " + TENSOR.format("side.cuda_stream"),
+        1.1,
+    ),
+    "CuPy array, stream=0": ("comm.all_reduce(a, stream=0)", ARRAY.format(0), 1.4),
+    "CuPy array, stream=Stream.null": (
+        "comm.all_reduce(a, stream=null)",
+        ARRAY.format("null.ptr"),
+        1.4,
+    ),
+    "CuPy array, stream=Stream()": ("comm.all_reduce(a, stream=own)", ARRAY.format("own.ptr"), 1.4),
 }
-COMPARISONS = (
-    ("torch tensor, current stream", "tensor", "tensor by hand", 1.3),
-    ("CuPy array, stream=0", "array", "array by hand", 2.5),
-    ("CuPy array, stream=Stream.null", "array and Stream", "array by hand", 2.5),
-)
+GPU_WORKS = {  # only with a GPU can CuPy name its current stream
+    "CuPy array, current stream": ("comm.all_reduce(a)", ARRAY.format("current().ptr"), 1.4)
+}
 
 
 def time_statements(statements: Mapping[str, str], names: dict[str, object], calls: int) -> Samples:
-    def timer(statement: str) -> Callable[[], float]:
-        compiled = timeit.Timer(statement, globals=names)
+    """What stands before " => " in a statement is run first, and is not timed."""
+
+    def timer(text: str) -> Callable[[], float]:
+        setup, _, statement = text.rpartition(" => ")
+        compiled = timeit.Timer(statement, setup, globals=names)
         return lambda: compiled.timeit(calls) / calls
 
     return interleave({name: timer(text) for name, text in statements.items()}, ROUNDS)
@@ -48,26 +62,35 @@ def _measure(on_gpu: bool) -> Samples:
     import numpy
     import torch
 
-    statements = dict(STATEMENTS)
-    if on_gpu:
-        statements["array, current stream"] = "comm.all_reduce(a)"
+    statements, side = {}, torch.cuda.Stream()
+    for work, (ours, by_hand, _) in (WORKS | GPU_WORKS if on_gpu else WORKS).items():
+        setup = f"set_stream({'side' if 'side stream' in work else 'default'}) => "
+        statements |= {work: setup + ours, f"{work}, by hand": setup + by_hand}
     with ncclink.init() as comm:
         names = {
             "comm": comm,
             "c": nccl.NcclCommunicator(1, nccl.get_unique_id(), 0),
             "t": torch.empty(1024, device="cuda"),
             "a": cupy.empty(1024, "f") if on_gpu else cupy_over(numpy.zeros(1024, "f")),
-            "s": cupy.cuda.Stream.null,
+            "null": cupy.cuda.Stream.null,
+            "own": cupy.cuda.Stream() if on_gpu else cupy_stream(Cuda()),
+            "current": cupy.cuda.get_current_stream,
+            "side": side,
+            "address": side.cuda_stream,
+            "default": torch.cuda.default_stream(),
+            "set_stream": torch.cuda.set_stream,
         }
         return time_statements(statements, names, CALLS)
 
 
 def rows() -> list[Row]:
-    samples, comparisons, results = run_on_null_nccl(_measure), list(COMPARISONS), []
-    if (on_gpu_only := "array, current stream") in samples:
-        comparisons.append(("CuPy array, current stream", on_gpu_only, "array by hand", 2.5))
-    for work, ours, theirs, limit in comparisons:
-        ratio, times = compare(samples, ours, theirs)
+    samples, results = run_on_null_nccl(_measure), []
+    for work, (_, _, limit) in (WORKS | GPU_WORKS).items():
+        if work not in samples:
+            results.append(Row(f"call: {work}", "needs a GPU", skipped=True))
+            continue
+        pair = {"ncclink": samples[work], "by hand": samples[f"{work}, by hand"]}
+        ratio, times = compare(pair, *pair)
         results.append(
             Row(f"call: {work}", f"{ratio:.2f} x the cost ({times})", f"<= {limit}", ratio <= limit)
         )

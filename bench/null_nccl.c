@@ -1,6 +1,21 @@
 /* An NCCL that does nothing, so that a benchmark sees only the cost of getting to it. */
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
+
+long null_nanoseconds; /* how long an all-reduce spins */
+
+static long now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+int ncclAllReduce(void) {
+    if (null_nanoseconds)
+        for (long end = now() + null_nanoseconds; now() < end;) {}
+    return 0;
+}
 
 int ncclGetVersion(int *version) { return *version = 23007, 0; }
 int ncclGetUniqueId(char *id) { return memset(id, 1, 128), 0; }
@@ -18,7 +33,7 @@ ANSWERS(ncclCommCuDevice, 0)
 
 #define SUCCEEDS(name) \
     int name(void) { return 0; }
-SUCCEEDS(ncclAllReduce) SUCCEEDS(ncclBroadcast) SUCCEEDS(ncclBcast) SUCCEEDS(ncclReduce)
+SUCCEEDS(ncclBroadcast) SUCCEEDS(ncclBcast) SUCCEEDS(ncclReduce)
 SUCCEEDS(ncclAllGather) SUCCEEDS(ncclReduceScatter) SUCCEEDS(ncclAlltoAll) SUCCEEDS(ncclGather)
 SUCCEEDS(ncclScatter) SUCCEEDS(ncclSend) SUCCEEDS(ncclRecv) SUCCEEDS(ncclGroupStart)
 SUCCEEDS(ncclGroupEnd) SUCCEEDS(ncclCommFinalize) SUCCEEDS(ncclCommAbort)

@@ -1,6 +1,7 @@
 """One all-reduce on a do-nothing NCCL, beside the other ways to make it."""
 
 import ctypes
+import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +18,13 @@ STATEMENTS = {
     "nccl4py": "theirs.allreduce(t, t, SUM)",
     "ctypes": "by_ctypes(t)",
 }
+# Two of them again, with each call as slow as the real NCCL's enqueue of a small all-reduce.
+ENQUEUE_NANOSECONDS = 1500
+SLOWED = {f"{name}, slowed": STATEMENTS[name] for name in ("borrowed", "torch's backend")}
 # (work, ours, theirs, how many times cheaper ours must be)
 COMPARISONS = (
     ("borrowed, beside dist.all_reduce", "borrowed", "torch's backend", 10),
+    ("the same, with NCCL's enqueue cost", "borrowed, slowed", "torch's backend, slowed", 0),
     ("own, beside nccl4py", "own", "nccl4py", 20),
     ("own, beside a ctypes wrapper", "own", "ctypes", 12),
     ("dist.all_reduce on our backend", "our backend", "torch's backend", 0),
@@ -44,7 +49,6 @@ def _ctypes_wrapper(handle: int) -> Callable[[Any], None]:
 
 
 def _measure(_on_gpu: bool) -> Samples:
-    import nccl.core
     import torch
     import torch.distributed as dist
 
@@ -56,14 +60,26 @@ def _measure(_on_gpu: bool) -> Samples:
             "borrowed": ncclink.borrow(dist.group.WORLD),
             "dist": dist,
             "group": ncclink.torch.as_process_group(comm),
-            "theirs": nccl.core.Communicator.init(1, 0, nccl.core.get_unique_id()),
-            "SUM": nccl.core.SUM,
             "by_ctypes": _ctypes_wrapper(comm.unsafe_get_ptr()),
         }
-        samples = time_statements(STATEMENTS, names, CALLS)
+        statements = dict(STATEMENTS)
+        if importlib.util.find_spec("nccl") and importlib.util.find_spec("nccl.core"):
+            from nccl import core
+
+            names |= {"theirs": core.Communicator.init(1, 0, core.get_unique_id()), "SUM": core.SUM}
+        else:
+            del statements["nccl4py"]
+        samples = time_statements(statements, names, CALLS)
+        ctypes.c_long.in_dll(ctypes.CDLL(None), "null_nanoseconds").value = ENQUEUE_NANOSECONDS
+        samples |= time_statements(SLOWED, names, CALLS)
     dist.destroy_process_group()
     return samples
 
 
 def rows() -> list[Row]:
-    return cheaper_rows("peer", run_on_null_nccl(_measure), COMPARISONS)
+    samples = run_on_null_nccl(_measure)
+    return cheaper_rows("peer", samples, [each for each in COMPARISONS if each[2] in samples]) + [
+        Row(f"peer: {work}", f"needs {theirs}, which is not installed", skipped=True)
+        for work, _, theirs, _ in COMPARISONS
+        if theirs not in samples
+    ]

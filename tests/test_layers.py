@@ -10,6 +10,7 @@ import ncclink
 
 PACKAGE = Path(__file__).parents[1] / "comm" / "ncclink"
 ADAPTERS = {"cupy": {"cupy", "cupyx"}, "torch": {"torch"}, "nccl4py": {"nccl"}, "_numpy": {"numpy"}}
+ADAPTERS |= {"_immutable": set(), "_numba": set(), "_vllm": set()}
 FEATURES = {
     "_borrow",
     "_init",

@@ -1,6 +1,7 @@
 """Which stream and device NCCL gets, and how long memory is kept."""
 
 import contextlib
+import ctypes
 import gc
 import weakref
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import ncclink
-from tests.support.arrays import cupy_over
+from tests.support.arrays import cupy_over, cupy_stream
 from tests.support.processes import GPU, GPU_CUPY, GPU_TORCH, on_ranks, on_unkind
 from tests.support.timing import in_thread
 
@@ -202,6 +203,9 @@ def test_constructors_use_the_chosen_device_and_leave_the_current_one(nccl):
             assert comm.device == child.device == nccl.calls("Init")[-1].device == 1
             comm.all_reduce(x)
             assert nccl.calls("AllReduce")[-1].device == 1
+            with ncclink.group():
+                comm.all_reduce(x)
+            assert nccl.calls("GroupEnd")[-1].device == 1
             comm.barrier()
             assert nccl.cuda.device == 0
 
@@ -293,3 +297,108 @@ def test_each_threads_per_thread_stream_is_waited_for(nccl):
     with pytest.raises(TimeoutError):
         comm.synchronize(0.05)
     comm.abort()
+
+
+@on_unkind()
+def test_a_stream_that_cannot_vanish_gets_its_event_only_when_someone_waits(nccl):
+    import cupy
+    import torch
+
+    x, array = torch.empty(4, device="cuda"), cupy_over(np.zeros(4, "f"))
+    side, owner = torch.cuda.Stream(), cupy_stream(nccl.cuda)
+    cupy.cuda.get_current_stream = {0: owner}.get
+    recorded = ctypes.c_long.in_dll(nccl.cuda.library, "standin_events_recorded")
+
+    def grouped(comm):
+        with ncclink.group():
+            comm.all_reduce(x)
+
+    for call in (
+        lambda comm: comm.all_reduce(x),
+        lambda comm: comm.all_reduce(x, stream=side),
+        lambda comm: comm.all_reduce(array),
+        lambda comm: comm.all_reduce(array, stream=0),
+        lambda comm: comm.all_reduce(array, stream=owner),
+        lambda comm: ncclink.ops.all_reduce(x, comm),
+        grouped,
+    ):
+        comm, recorded.value, nccl.peer_dead = nccl.create(), 0, True
+        with torch.cuda.stream(side):
+            for _ in range(5):
+                call(comm)
+        assert recorded.value == 0
+        with pytest.raises(TimeoutError):
+            comm.synchronize(0.01)
+        assert recorded.value == 1
+        comm.abort()
+        nccl.cuda.complete_all()
+
+
+@on_unkind()
+def test_a_stream_object_is_held_until_its_event_and_a_wrapper_is_not_trusted(nccl):
+    import cupy
+
+    x, foreign = nccl.cuda.array(), nccl.cuda.new_stream()
+    with nccl.create() as comm:
+        comm.all_reduce(x, stream=(owner := cupy_stream(nccl.cuda)))
+        watcher = weakref.ref(owner)
+        del owner
+        comm.all_reduce(x, stream=cupy.cuda.ExternalStream(foreign, 0))
+        nccl.cuda.destroy_stream(foreign)
+        assert watcher() is not None
+        comm.synchronize()
+        assert watcher() is None
+
+        watchers = []
+        for _ in range(200):
+            comm.all_reduce(x, stream=(owner := cupy_stream(nccl.cuda)))
+            watchers.append(weakref.ref(owner))
+        assert sum(watcher() is not None for watcher in watchers) <= 64
+
+
+@on_unkind()
+def test_arrays_that_their_user_has_dropped_are_let_go_without_a_wait(nccl):
+    with nccl.create() as comm:
+        nccl.peer_dead = True
+        watchers = [weakref.ref(comm.all_reduce(nccl.cuda.array(), stream=0)) for _ in range(40)]
+        assert all(watcher() for watcher in watchers)
+        nccl.peer_dead = False
+        nccl.cuda.complete_all()
+        comm.all_reduce(nccl.cuda.array())
+        assert not any(watcher() for watcher in watchers)
+
+    with nccl.create() as owner:
+        watcher = weakref.ref(owner.all_reduce(nccl.cuda.array(), stream=0))
+    assert watcher() is None
+
+
+@on_unkind()
+def test_a_wait_is_refused_while_a_capture_hides_earlier_work_and_nothing_is_lost(nccl):
+    x, stream = nccl.cuda.array(), cupy_stream(nccl.cuda)
+    with nccl.create() as comm:
+        comm.all_reduce(x, stream=stream)
+        nccl.cuda.set_capturing(stream.ptr, True)
+        for wait in (comm.synchronize, comm.barrier):
+            with pytest.raises(ncclink.Error, match="synchronize before the capture"):
+                wait()
+        nccl.cuda.set_capturing(stream.ptr, False)
+        assert len(nccl.calls("AllReduce")) == 1
+        comm.barrier()
+
+
+@on_unkind()
+def test_naming_the_default_stream_protects_a_tensor_from_another_stream(nccl):
+    import torch
+
+    side = torch.cuda.Stream()
+    with nccl.create() as comm:
+        nccl.peer_dead = True
+        for default in (0, 1, torch.cuda.default_stream()):
+            with torch.cuda.stream(side):
+                x = torch.empty(1024, device="cuda")
+            address = x.data_ptr()
+            comm.all_reduce(x, stream=default)
+            x.untyped_storage().resize_(0)
+            with torch.cuda.stream(side):
+                assert torch.empty(1024, device="cuda").data_ptr() != address
+        nccl.cuda.complete_all()

@@ -10,8 +10,12 @@ _HOOKS = {
     "cupy": "ncclink.cupy._hooks",
     "cupy_backends": "ncclink.cupy._hooks",
     "cupyx": "ncclink.cupy._hooks",
+    "jaxlib": "ncclink._immutable",
     "nccl": "ncclink.nccl4py._hooks",
+    "numba": "ncclink._numba",
     "numpy": "ncclink._numpy",
+    "pyarrow": "ncclink._immutable",
+    "tensorflow": "ncclink._immutable",
     "torch": "ncclink.torch._hooks",
 }
 

@@ -1,5 +1,6 @@
 """Checks on plain arguments: integers, devices and unique ids."""
 
+import ctypes
 import operator
 import re
 from typing import Any
@@ -26,6 +27,8 @@ def integer(caller: str, name: str, value: Any, low: int, high: int, cure: str =
 
 
 def address(caller: str, value: Any) -> int:
+    if isinstance(value, ctypes.c_void_p):
+        value = value.value or 0
     return integer(caller, "address", value, 1, 2**64 - 1, "pass a pointer that is not null")
 
 

@@ -10,6 +10,9 @@ cdef enum:
 cdef enum Flaw:
     SOUND, STRIDED, CONJUGATE, NEGATIVE, NO_MEMORY
 
+cdef enum:  # what `own_stream` finds
+    CANNOT_TELL, ON_STREAM, COMPLETE
+
 cdef struct Array:
     char* data
     size_t size  # in elements
@@ -18,6 +21,7 @@ cdef struct Array:
     int device
     Flaw flaw
     bint read_only
+    bint is_written  # by the call at hand
 
 cdef class ArrayKind:
     cdef int read(self, x, Array* array) except -1

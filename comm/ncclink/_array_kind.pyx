@@ -18,12 +18,12 @@ cdef class ArrayKind:
         return 0
 
     cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
-        """Returns 0 if the array cannot tell."""
+        """COMPLETE is for an input that needs no stream, and leaves `stream` as it is."""
         found = self.current_stream(x, array.device)
         if found is None:
-            return 0
+            return CANNOT_TELL
         stream[0] = found
-        return 1
+        return ON_STREAM
 
     cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1:
         """Whether we must keep `x` alive for work on a stream that the caller chose."""
@@ -31,6 +31,14 @@ cdef class ArrayKind:
 
     def current_stream(self, x, device):
         return None
+
+    def stream_object(self, device):
+        """The library's object for its current stream, if it has one."""
+        return None
+
+    def keeper(self, x):
+        """For a read-only array: what must be held for its memory to stay as it is."""
+        return x
 
     def shape(self, x):
         return tuple(x.shape)
@@ -53,6 +61,6 @@ cdef class ArrayKind:
     def note_overwritten(self, arrays):
         """Tells the library that the memory of these arrays was written behind its back."""
 
-    def protect(self, x, stream):
+    def protect(self, x, stream, pointer):
         """Keeps `x`'s memory from reuse until `stream` is done with it, or returns False."""
         return False

@@ -60,6 +60,7 @@ cdef ArrayKind read_array(str caller, str name, x, Use use, int device, Array* a
         kind.read(x, array)
     except Unreadable as problem:
         raise ValueError(f"{caller}: {name} {problem}") from problem.__cause__
+    array.is_written = use == OUTPUT
     if array.dtype == NULL:
         raise TypeError(
             f"{caller}: {name} has the type {kind.type_name(x)}, which NCCL cannot carry; convert "
@@ -82,6 +83,7 @@ cdef ArrayKind read_array(str caller, str name, x, Use use, int device, Array* a
         if array.read_only:
             raise ValueError(
                 f"{caller}: {name} is read-only, but the result goes there; pass a writable array"
+                + (", as out= if need be" if name == "x" else "")
             )
         if kind.needs_grad(x):
             raise ValueError(

@@ -1,6 +1,6 @@
 """From arrays to a `Call`: the rules for sizes, results, overlap, reductions and streams."""
 
-from ._array_kind cimport HOST, ROWS_UNREAD, Array, ArrayKind
+from ._array_kind cimport COMPLETE, HOST, ROWS_UNREAD, Array, ArrayKind
 from ._arrays cimport INPUT, OUTPUT, SHAPE_ONLY, Use, read_array
 from ._call cimport (
     ALL_GATHER,
@@ -18,7 +18,7 @@ from ._cuda cimport LEGACY_STREAM, is_capturing
 from ._dtypes cimport BOOLEAN, COMPLEX, OPAQUE, DType
 from ._launch cimport check_float8_reduction, check_peer, launch, launch_premultiplied, read_rank
 from ._nccl cimport AVG, E4M3, MAX, MIN, PROD, SUM
-from ._streams cimport read_stream
+from ._streams cimport learn_stream, read_stream
 
 from ._arguments import show
 from ._premultiplied import PremulSum
@@ -89,6 +89,8 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
     cdef bint hold = choose_stream(
         handle, caller, &call, stream, x, source_kind, &source, out, target_kind, &target
     )
+    if source_kind is not None and source.read_only:
+        x = source_kind.keeper(x)
     if allocates and stream is not None:
         wait_for_allocation(handle, call.stream, out, target_kind, &target)
     if factor is None:
@@ -111,6 +113,8 @@ cdef int transfer(Handle handle, str caller, Operation operation, x, peer, strea
     call.send = call.recv = array.data
     call.count = array.size * array.dtype.parts
     cdef bint hold = choose_stream(handle, caller, &call, stream, x, kind, &array, None, None, NULL)
+    if array.read_only:
+        x = kind.keeper(x)
     return launch(handle, caller, &call, x, None, hold)
 
 
@@ -232,6 +236,7 @@ cdef inline int choose_stream(
     cdef bint target_counts = target_kind is not None and target.device != HOST
     cdef bint hold = False
     cdef size_t other = 0
+    cdef int found
     call.stream, call.on_stream = 0, source_counts or target_counts
     if stream is not None:
         read_stream(caller, stream, handle.device, &call.stream)
@@ -239,19 +244,27 @@ cdef inline int choose_stream(
             hold = source_kind.must_hold(x, source, stream, call.stream)
         if target_counts:
             hold |= target_kind.must_hold(out, target, stream, call.stream)
+        if call.on_stream and not handle.work.knows(call.stream):
+            learn_stream(handle, call.stream, stream)
         return hold
-    if source_counts and not source_kind.own_stream(x, source, &call.stream):
-        ask_for_stream(caller, x)
+    if source_counts:
+        found = source_kind.own_stream(x, source, &call.stream)
+        if not found:
+            ask_for_stream(caller, x)
+        hold = found == COMPLETE  # its library knows nothing of our stream
     if target_counts:
         if not target_kind.own_stream(out, target, &other):
             ask_for_stream(caller, out)
-        if source_counts and not same_stream(call.stream, other):
+        if source_counts and not hold and not same_stream(call.stream, other):
             raise ValueError(
                 f"{caller}: x is on stream {call.stream:#x}, but out is on stream {other:#x}; "
                 "order the two, and pass stream="
             )
         call.stream = other
-    return False
+    if not handle.work.knows(call.stream):
+        stream = (target_kind if target_counts else source_kind).stream_object(handle.device)
+        learn_stream(handle, call.stream, stream)
+    return hold
 
 
 cdef int ask_for_stream(str caller, array) except -1:

@@ -5,10 +5,12 @@ from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from ._array_kind cimport (
+    COMPLETE,
     CONJUGATE,
     HOST,
     NEGATIVE,
     NO_MEMORY,
+    ON_STREAM,
     SOUND,
     STRIDED,
     Array,
@@ -131,14 +133,11 @@ cdef class TensorKind(ArrayKind):
     cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
         if self.current_cuda_stream == NULL or self.current_cuda_stream(array.device, stream) != 0:
             self.api.current_stream(DL_CUDA, array.device, stream)
-        return 1
+        return ON_STREAM
 
     cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1:
-        cdef size_t own = 0
-        if pointer == 0 and self.own_stream(x, array, &own) and own == 0:
-            return 0
         # Even if `stream` is current now, the tensor may have been allocated on another.
-        return not self.protect(x, stream)
+        return not self.protect(x, stream, pointer)
 
 
 cdef class CapsuleKind(ArrayKind):
@@ -146,30 +145,61 @@ cdef class CapsuleKind(ArrayKind):
 
     cdef int read(self, x, Array* array) except -1:
         cdef uint64_t flags = 0
-        capsule = export(x)
+        capsule = self.export(x)
         convert(tensor_in(capsule, &flags), array)
         if flags & DL_IS_COPIED:
             raise Unreadable("can only export a copy of itself; pass an array with plain memory")
-        array.read_only = flags & DL_READ_ONLY
+        array.read_only = flags & DL_READ_ONLY or has_read_only_buffer(x)
         return 0
 
     def shape(self, x):
         cdef uint64_t flags
-        capsule = export(x)
+        capsule = self.export(x)
         cdef DLTensor* tensor = tensor_in(capsule, &flags)
         return tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
 
+    def export(self, x):
+        try:
+            return self.capsule_of(x)
+        except Exception as error:
+            raise Unreadable(f"refused DLPack export ({error}); pass a plain array") from error
 
-cdef object export(x):
-    try:
+    def capsule_of(self, x):
         # stream=-1 asks for no synchronisation: stream= does not wait for the array's own.
         options = {"stream": -1} if x.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED) else {}
         try:
             return x.__dlpack__(max_version=(1, 0), copy=False, **options)
         except TypeError:
             return x.__dlpack__(**options)
-    except Exception as error:
-        raise Unreadable(f"refused DLPack export ({error}); pass a plain array") from error
+
+
+cdef class ImmutableKind(CapsuleKind):
+    """Arrays that are never written, although their capsules do not say so, and have no stream."""
+
+    cdef int read(self, x, Array* array) except -1:
+        CapsuleKind.read(self, x, array)
+        array.read_only = True
+        return 0
+
+    cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
+        return COMPLETE
+
+    def capsule_of(self, x):
+        return x.__dlpack__()  # with no stream named, the library finishes computing it first
+
+    def keeper(self, x):
+        return self.export(x)  # JAX can delete or donate an array that is merely referred to
+
+    def empty(self, x, shape):
+        return None
+
+
+cdef bint has_read_only_buffer(x) except -1:
+    try:
+        with memoryview(x) as view:
+            return view.readonly
+    except (TypeError, ValueError, BufferError):
+        return False
 
 
 cdef DLTensor* tensor_in(capsule, uint64_t* flags) except NULL:

@@ -3,6 +3,7 @@
 cimport cython
 
 from ._call cimport RECV, SEND, block_bytes, issue_call
+from ._cuda cimport Device
 from ._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
 
 import os
@@ -153,8 +154,15 @@ cdef int end_outermost(OpenGroup ending) except -1:
     cdef Handle handle
     cdef Entry entry
     cdef int result
+    cdef void* previous = NULL
+    # NCCL launches now, and would make a context on whichever device is current.
+    cdef Device gpu = (<Handle>ending.handles[0]).gpu if ending.handles else None
+    if gpu is not None:
+        previous = gpu.enter()
     with nogil:
         result = nccl.calls.group_end()
+    if gpu is not None:
+        gpu.leave(previous)
     try:
         ending.finish(result)
     except BaseException as error:

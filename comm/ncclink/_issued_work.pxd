@@ -1,4 +1,4 @@
-from ._cuda cimport Device
+from ._cuda cimport LEGACY_STREAM, Device
 
 cdef class Mark:
     cdef void* event
@@ -7,13 +7,24 @@ cdef class Mark:
 
 cdef class IssuedWork:
     cdef Device gpu
-    cdef bint default_stream_used
+    cdef dict keepers  # by stream
+    cdef set unrecorded  # lasting streams with work that no event follows yet
+    cdef size_t latest  # one of those
+    cdef list held  # the arrays of that work
     cdef readonly bint was_captured
     cdef object marks
     cdef Mark newest
     cdef size_t marked, finished
     cdef dict pinned
 
+    cdef inline bint knows(self, size_t stream) except -1:
+        return stream <= LEGACY_STREAM or stream == self.latest or stream in self.keepers
+
+    cdef int drop_all(self) except -1
+    cdef int learn(self, size_t stream, keeper) except -1
+    cdef int hold_for_now(self, x, out) except -1
+    cdef int record_all(self) except -1
+    cdef int record_now(self, size_t stream, x, out) except -1
     cdef int note(self, size_t stream, x, out) except -1
     cdef int note_from_any_device(self, size_t stream, x, out) except -1
     cdef int mark(self, size_t stream, x, out) except -1

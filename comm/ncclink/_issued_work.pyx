@@ -1,10 +1,13 @@
 """What one communicator has put on streams, and the arrays that this work still needs.
 
-A stream may be destroyed as soon as our call returns, so an event is recorded at once and the
-stream is never touched again. The default stream cannot be, so its event waits for `seal`.
+Recording an event costs a driver call. On a stream that cannot vanish, that is put off until someone
+waits, or until an array has to be let go. Any other stream may be destroyed as soon as our call
+returns, so its event is recorded at once, and it is never touched again.
 """
 
 cimport cython
+from cpython.list cimport PyList_GET_ITEM
+from cpython.object cimport PyObject
 
 from ._cuda cimport (
     LEGACY_STREAM,
@@ -19,6 +22,15 @@ import collections
 import os
 
 from ._errors import Error
+
+
+cdef extern from "Python.h":
+    Py_ssize_t references "Py_REFCNT"(PyObject*)
+
+cdef size_t NO_STREAM = <size_t>-1
+cdef enum:
+    MOST_HELD = 16  # each call looks at all of them
+    MOST_STREAMS = 64
 
 # The work of communicators that were dropped without a close.
 cdef list orphans = []
@@ -44,17 +56,75 @@ cdef class IssuedWork:
     def __cinit__(self, Device gpu):
         self.gpu = gpu
         self.marks = collections.deque()
-        self.pinned = {}
+        self.drop_all()
+
+    cdef int drop_all(self) except -1:
+        self.latest = NO_STREAM
+        self.pinned, self.keepers, self.unrecorded, self.held = {}, {}, set(), []
+        return 0
+
+    cdef int learn(self, size_t stream, keeper) except -1:
+        """`keeper` is an object whose life keeps `stream` from being destroyed, or None."""
+        if len(self.keepers) >= MOST_STREAMS:
+            self.record_all()
+        self.keepers[stream] = None if stream == PER_THREAD_STREAM else keeper
+        return 0
 
     cdef int note(self, size_t stream, x, out) except -1:
         """Follows work on `stream`, holding `x` and `out` until it is done. Our GPU is current."""
-        if stream <= LEGACY_STREAM and x is None and out is None:
-            self.default_stream_used = True
-            return self.reap() if self.finished != self.marked else 0
-        if is_capturing(stream):
+        if stream <= LEGACY_STREAM:
+            stream = 0
+        elif is_capturing(stream):
             # A captured event never completes, and the graph may be replayed at any time.
             self.was_captured = True
             return self.pin(x, out)
+        if stream != self.latest:
+            if stream and self.keepers.get(stream) is None:
+                return self.record_now(stream, x, out)
+            self.unrecorded.add(stream)
+            self.latest = stream
+        if x is not None or out is not None or self.held:
+            self.hold_for_now(x, out)
+        return self.reap() if self.finished != self.marked else 0
+
+    cdef int hold_for_now(self, x, out) except -1:
+        """An array that its user still has can be held for free. Any other needs an event."""
+        cdef bint lacks_x = x is not None, lacks_out = out is not None and out is not x
+        cdef bint is_due = len(self.held) >= MOST_HELD
+        cdef PyObject* array
+        for index in range(len(self.held)):
+            array = PyList_GET_ITEM(self.held, index)
+            lacks_x &= array != <PyObject*>x
+            lacks_out &= array != <PyObject*>out
+            is_due |= references(array) == 1
+        if lacks_x:
+            self.held.append(x)
+        if lacks_out:
+            self.held.append(out)
+        return self.record_all() if is_due else 0
+
+    cdef int record_all(self) except -1:
+        """Returns 0, and records nothing, if a capture is in the way."""
+        if self.unrecorded:
+            previous = self.gpu.enter()
+            try:
+                for stream in self.unrecorded:
+                    if is_capturing(stream) if stream else default_stream_is_forbidden():
+                        return 0
+                # Taken together, since a collection in `mark` can let another thread issue work.
+                streams, held, keepers = self.unrecorded, self.held, self.keepers
+                self.unrecorded, self.held, self.keepers, self.latest = set(), [], {}, NO_STREAM
+                for stream in streams:
+                    self.mark(stream, held, keepers)
+            finally:
+                self.gpu.leave(previous)
+        else:
+            self.keepers.clear()
+        return 1
+
+    cdef int record_now(self, size_t stream, x, out) except -1:
+        if self.held:
+            self.hold_for_now(None, None)
         cdef Mark newest = self.newest
         if newest is not None and newest.stream == stream and newest.x is x and newest.out is out:
             if stream != PER_THREAD_STREAM:  # which is another stream in every thread
@@ -107,19 +177,11 @@ cdef class IssuedWork:
 
     def seal(self):
         """Returns a ticket for all the work so far, to pass to `is_done`."""
-        cdef void* previous
-        if self.default_stream_used:
-            previous = self.gpu.enter()
-            try:
-                if default_stream_is_forbidden():
-                    raise Error(
-                        "work on the default stream cannot be waited for while a CUDA graph is "
-                        "being captured; synchronize before the capture, or after it"
-                    )
-                self.mark(0, None, None)
-            finally:
-                self.gpu.leave(previous)
-            self.default_stream_used = False
+        if not self.record_all():
+            raise Error(
+                "earlier work cannot be waited for while a CUDA graph is capturing its stream, or "
+                "one that waits for it; synchronize before the capture, or after it"
+            )
         self.newest = None
         release_finished_orphans()
         return self.marked
@@ -134,11 +196,11 @@ cdef class IssuedWork:
         self.finished, self.newest = self.marked, None
         for mark in marks:
             self.gpu.return_event((<Mark>mark).event)
-        self.pinned.clear()
+        self.drop_all()
 
     def orphan(self):
         """For when the communicator goes away while NCCL may still be running."""
-        if self.finished != self.marked or self.pinned:
+        if self.finished != self.marked or self.pinned or self.held:
             orphans.append(self)
         release_finished_orphans()
 
@@ -146,6 +208,8 @@ cdef class IssuedWork:
 cdef int release_finished_orphans() except -1:
     cdef IssuedWork orphan
     for orphan in orphans[:]:
+        if orphan.held and not orphan.record_all():
+            continue
         orphan.reap()
         if orphan.finished == orphan.marked and not orphan.pinned and orphan in orphans:
             orphans.remove(orphan)

@@ -269,6 +269,7 @@ def barrier(Handle handle not None, stream, deadline):
     call.on_stream = not nccl.is_host
     call.stream, call.send = 0, host_scratch
     scratch = None
+    handle.work.seal()  # a capture can forbid the wait, and must do so before the peers see a call
     if call.on_stream and handle.gpu is not None:
         scratch = handle.gpu.take_scratch()
         call.stream, call.send = scratch[0], <char*><size_t>scratch[1]

@@ -9,11 +9,12 @@ from ._group cimport current_group, open_groups
 from ._handle cimport Handle
 from ._launch cimport check_float8_reduction, launch
 from ._nccl cimport E4M3, nccl
+from ._streams cimport learn_stream
 
 import os
 import threading
 
-from . import _launch, _linker
+from . import _adapters, _launch, _linker
 from ._errors import ClosedError, Error, LibraryError, UnsupportedError
 from ._paths import get_library_dir
 from ._waiting import Deadline
@@ -177,6 +178,9 @@ cdef int run_request(size_t key, Request* request) except -1:
         return 0
     if call.type >= E4M3 and call.operation in (ALL_REDUCE, REDUCE, REDUCE_SCATTER):
         check_float8_reduction(handle, caller, call)
+    if call.on_stream and not handle.work.knows(call.stream):
+        stream = _adapters.hooks_of("torch").current_stream(handle.device)
+        learn_stream(handle, call.stream, stream if stream.cuda_stream == call.stream else None)
     cdef bint was_usable = handle.refusal is None
     try:
         return launch(handle, caller, call, None, None, False)

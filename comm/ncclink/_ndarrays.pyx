@@ -7,7 +7,18 @@ from cpython.buffer cimport (
     PyObject_GetBuffer,
 )
 
-from ._array_kind cimport ANY_DEVICE, HOST, ROWS_UNREAD, SOUND, STRIDED, Array, ArrayKind
+from ._array_kind cimport (
+    ANY_DEVICE,
+    CANNOT_TELL,
+    COMPLETE,
+    HOST,
+    ON_STREAM,
+    ROWS_UNREAD,
+    SOUND,
+    STRIDED,
+    Array,
+    ArrayKind,
+)
 from ._dtypes cimport DType, from_name
 
 import math
@@ -92,8 +103,11 @@ cdef class AttributeKind(_NumpyTyped):
         try:
             stream[0] = self.cuda.get_current_stream(array.device).ptr
         except self.cuda.runtime.CUDARuntimeError:  # CuPy needs a GPU to answer
-            return 0
-        return 1
+            return CANNOT_TELL
+        return ON_STREAM
+
+    def stream_object(self, device):
+        return self.cuda.get_current_stream(device)
 
 
 cdef object descriptor(attribute):
@@ -125,6 +139,13 @@ cdef class InterfaceKind(ArrayKind):
         device = _cuda.locate_pointer(<size_t>array.data) if array.data != NULL else None
         array.device = ANY_DEVICE if device is None else device
         return 0
+
+    cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
+        cdef int found = ArrayKind.own_stream(self, x, array, stream)
+        # From version 3, None means that the values are ready. It does not say who reads a result.
+        if not found and not array.is_written and "stream" in x.__cuda_array_interface__:
+            return COMPLETE
+        return found
 
     def current_stream(self, x, device):
         return x.__cuda_array_interface__.get("stream")

@@ -1,4 +1,4 @@
-"""Reads the `stream=` argument."""
+"""Streams as other libraries give them."""
 
 from . import _adapters
 from ._arguments import integer, show
@@ -34,6 +34,12 @@ cdef int read_stream(str caller, stream, int device, size_t* pointer) except -1:
             "pass a stream of that device"
         )
     return 0
+
+
+cdef int learn_stream(Handle handle, size_t pointer, stream) except -1:
+    """Tells the handle whether holding `stream`, an object of any library, keeps it alive."""
+    lasts = type(stream) is not int and _adapters.ask("lasts_while_held", stream)
+    return handle.work.learn(pointer, stream if lasts else None)
 
 
 cdef object read_by_protocol(str caller, stream):

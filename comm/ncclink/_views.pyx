@@ -2,7 +2,7 @@
 
 cimport cython
 
-from ._array_kind cimport HOST, NO_MEMORY, SOUND, Array, ArrayKind
+from ._array_kind cimport HOST, NO_MEMORY, ON_STREAM, SOUND, Array, ArrayKind
 from ._arrays cimport INPUT, kind_of, read_array
 from ._dtypes cimport DType, from_name
 
@@ -36,6 +36,7 @@ cdef class View:
         cdef Array* array = &self.described
         self.array, self.kind = x, kind_of("view", "x", x)
         self.kind.read(x, array)
+        array.is_written = False
         if array.dtype == NULL:
             raise Unreadable(f"has the type {self.kind.type_name(x)}, which NCCL cannot carry")
         self.dtype = dtype_names.get(<size_t>array.dtype)
@@ -51,7 +52,7 @@ cdef class View:
     def own_stream(self):
         """The stream on which its library works on it, or None."""
         cdef size_t stream = 0
-        if self.on_host or not self.kind.own_stream(self.array, &self.described, &stream):
+        if self.on_host or self.kind.own_stream(self.array, &self.described, &stream) != ON_STREAM:
             return None
         return stream
 

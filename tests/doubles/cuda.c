@@ -19,7 +19,7 @@ typedef struct Block { struct Block *next; char *start; size_t size; int device;
 
 /* Tests read and write these. */
 int standin_compute_major = 9;
-long standin_events_created, standin_stream_waits, standin_forbidden_in_capture;
+long standin_events_created, standin_events_recorded, standin_stream_waits, standin_forbidden_in_capture;
 
 static _Atomic long epoch = 1; /* what stalled in an earlier epoch has completed */
 static Stream default_streams[MAX_DEVICES];
@@ -134,6 +134,7 @@ int cuCtxSynchronize(void) {
 int cuEventRecord(Event *event, Stream *given) {
     Stream *stream = resolve(given);
     if (stream->device != event->device) return WRONG_DEVICE;
+    standin_events_recorded++;
     event->captured = stream->capturing;
     return event->stalled_in = stream->stalled_in, OK;
 }

@@ -260,7 +260,9 @@ int ncclGroupStart(void) { return record("GroupStart"), open_group(), ncclSucces
 
 int ncclGroupEnd(void) {
     if (!group.depth) return strcpy(last_error, "not in a group call"), ncclInvalidUsage;
-    record("GroupEnd");
+    int device;
+    cudaGetDevice(&device);
+    record("GroupEnd device=%d", device);
     open_groups--;
     if (--group.depth) return ncclSuccess;
     int error = group.error ? group.error : injected("GroupEnd"), result = error;

@@ -63,6 +63,20 @@ def cupy_over(host, device=0):
     return cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0))
 
 
+def cupy_stream(cuda):
+    """A `Stream` that owns a stream of the stand-in's. CuPy's own constructor needs a GPU."""
+    import cupy
+
+    class Owner(cupy.cuda.Stream):
+        def __init__(self):
+            self.ptr, self.device_id = cuda.new_stream(), 0
+
+        def __del__(self):
+            cuda.destroy_stream(self.ptr)
+
+    return Owner()
+
+
 def cupy_communicator(size, rank, uid):
     """CuPy's own communicator. CuPy 13 takes the id as a tuple, and CuPy 14 as bytes."""
     import cupy.cuda.nccl as nccl

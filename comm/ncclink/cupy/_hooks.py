@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from .._adapters import Loan, hooks_of
+from .._adapters import Loan, ask, hooks_of
 from .._config import Config
 from .._errors import ClosedError
 from .._ndarrays import AttributeKind
@@ -46,6 +46,14 @@ def stream_attributes(stream: object) -> tuple[str, str] | None:
     if isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
         return "ptr", "device_id"
     return None
+
+
+def lasts_while_held(stream: Any) -> bool:
+    """A `Stream` with no device is one of the default ones, or wraps another library's."""
+    if not isinstance(stream, cupy.cuda.Stream):
+        return False
+    foreign = getattr(stream, "_foreign_stream_ref", None)
+    return bool(stream.device_id >= 0 or ask("lasts_while_held", foreign))
 
 
 def view_config(obj: object) -> Config | None:

@@ -13,6 +13,8 @@ from .._errors import UnsupportedError
 from ._compat import groups, tensors
 
 _LONGEST_STORE_TIMEOUT = 86400.0
+_LEGACY_STREAM = 1
+current_stream, lasts_while_held = torch.cuda.current_stream, tensors.is_pooled_stream
 tensor_at, rpc_workers = tensors.tensor_at, groups.rpc_workers
 
 
@@ -33,10 +35,14 @@ class _Tensors(TensorKind):
     def note_overwritten(self, arrays: list[Any]) -> None:
         torch.autograd.graph.increment_version(arrays)
 
-    def protect(self, x: Any, stream: Any) -> bool:
-        # torch uses a recorded stream again when the tensor is freed, and only the streams of its
-        # own pool are sure to exist by then.
-        if not (tensors.is_pooled_stream(stream) and tensors.allocator_owns(x)):
+    def stream_object(self, device: int) -> object:
+        return current_stream(device)
+
+    def protect(self, x: Any, stream: Any, pointer: int) -> bool:
+        if pointer <= _LEGACY_STREAM and not isinstance(stream, torch.Stream):
+            stream = torch.cuda.default_stream(x.device)
+        # torch uses a recorded stream again when the tensor is freed, so it must exist by then.
+        if not (lasts_while_held(stream) and tensors.allocator_owns(x)):
             return False
         x.record_stream(stream)
         return True

@@ -56,10 +56,10 @@ def require_exchange_api() -> None:
 
 
 def is_pooled_stream(stream: object) -> bool:
-    """A foreign stream can come in torch's class too, but then its id is its address."""
-    if not isinstance(stream, torch.cuda.Stream):
-        return False
-    return stream.stream_id == 0 or stream.stream_id != stream.cuda_stream
+    """torch never destroys those. A foreign stream in torch's class has its address for an id."""
+    if isinstance(stream, torch.cuda.Stream):
+        return stream.stream_id == 0 or stream.stream_id != stream.cuda_stream
+    return isinstance(stream, torch.Stream) and stream.stream_id != stream.native_handle
 
 
 def allocator_owns(tensor: torch.Tensor) -> bool:

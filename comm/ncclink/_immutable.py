@@ -1,0 +1,19 @@
+"""What the core asks about the arrays of JAX, TensorFlow and Arrow, which must never change."""
+
+from typing import Any
+
+from ._dlpack import ImmutableKind
+from ._waiting import Deadline
+
+
+class _Arrays(ImmutableKind):
+    def capsule_of(self, x: Any) -> object:
+        if hasattr(x, "is_ready") and not x.is_ready():  # JAX's own wait has no way out
+            deadline = Deadline("reading a JAX array", None)
+            while not x.is_ready():
+                deadline.pause("JAX to compute it")
+        return super().capsule_of(x)
+
+
+def array_kind(x: object) -> ImmutableKind | None:
+    return _Arrays() if hasattr(x, "__dlpack__") else None

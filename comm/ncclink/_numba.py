@@ -1,0 +1,15 @@
+"""What the core asks about Numba's device arrays."""
+
+from typing import Any
+
+from ._ndarrays import InterfaceKind
+
+
+class _Arrays(InterfaceKind):
+    def current_stream(self, x: Any, device: int) -> int:
+        # Numba gives None for the default stream, where its kernels may still be running.
+        return super().current_stream(x, device) or 0
+
+
+def array_kind(x: object) -> InterfaceKind | None:
+    return _Arrays() if hasattr(type(x), "__cuda_array_interface__") else None

@@ -1,0 +1,215 @@
+"""A later torch may rename any private part. That must cost only the feature that needs it.
+
+torch itself would not survive losing a name, so each is renamed in our source instead, which is the
+same to us. Every case runs in a fork of one process that has imported torch, and not yet `_compat`.
+"""
+
+import ast
+import importlib.machinery
+import multiprocessing
+import re
+from pathlib import Path
+
+import ncclink
+from tests import doubles
+from tests.support.processes import STANDIN, on_ranks
+
+COMPAT = doubles.ROOT / "comm" / "ncclink" / "torch" / "_compat"
+TRACING = "compile export"
+# The features that each name's loss costs. Those in brackets are lost on some releases only.
+COSTS = {
+    "_cdata": "",
+    "_AutoDispatchBelowAutograd": "",
+    "_are_functorch_transforms_active": "",
+    "_current_level": "",
+    "_op": "",
+    "_dynamo": "",
+    "_FrameAction": "",
+    "_FrameExecStrategy": "",
+    "set_code_exec_strategy": "",
+    "_dispatch_keyset_full_after": "",
+    "_library": "gradient compile",
+    "make_autograd_impl": "gradient compile",
+    "_schema": TRACING,
+    "_check_value": TRACING,
+    "_tags": TRACING,
+    "has_side_effect": TRACING,
+    "nondeterministic_seeded": TRACING,
+    "_subclasses": TRACING,
+    "FunctionalTensorMode": TRACING,
+    "_dynamo_marked_constant": "compile",
+    "get_proxy_mode": "compile",
+    "_CURRENT_MAKE_FX_TRACER": "compile",
+    "is_hop_subgraph_tracer": "compile",
+    "_functorch": "compile",
+    "activation_memory_budget": "compile",
+    "_current_graph_task_id": "compile",
+    "meta": "compile",
+    "partitioner_tag": "compile",
+    "recompute": "compile",
+    "is_forward": "compile",
+    "must_be_in_backward": "compile",
+    "_parameters": "module",
+    "_buffers": "module",
+    "_modules": "module",
+    "_type": "unbox",
+    "_distributed_rpc": "",
+    "_get_current_rpc_agent": "",
+    "unsafe_get_ptr": "config borrow",
+    "_comm_ptr": "[borrow]",
+    "_timeout": "borrow",
+    "_cuda_hasPrimaryContext": "[borrow]",
+    "_device_types": "borrow group [backend]",
+    "_get_backend": "borrow group [backend]",
+    "_world": "group lend [borrow] [backend]",
+    "_allgather_base": "[group]",
+    "_reduce_scatter_base": "[group]",
+    "_start_coalescing": "",
+    "_end_coalescing": "",
+    "_new_process_group_helper": "[backend]",
+    "p2p_op_list": "[backend] [lend]",
+    "get_rank": "lend",
+    "from_group": "lend",
+    "_distributed_c10d": "lend [backend]",
+    "_register_process_group": "lend",
+    "_set_group_name": "lend",
+    "_set_default_backend": "[lend]",
+    "_register_backend": "[lend]",
+    "pg_to_tag": "lend",
+}
+
+
+def features():
+    """Each asserts its result. They share a default group of torch's own NCCL backend."""
+    import torch
+    import torch.distributed as dist
+
+    comm, x = ncclink.Communicator.create(1, 0, ncclink.unique_id()), torch.ones(2)
+
+    def doubled(x):
+        return ncclink.ops.reduce_scatter(x, comm) * 2
+
+    def gradient(function=doubled):
+        leaf = x.clone().requires_grad_()
+        assert torch.autograd.grad(function(leaf).sum(), leaf)[0].tolist() == [2, 2]
+
+    def call():
+        assert comm.all_gather(x).tolist() == [1, 1]
+
+    def op():
+        assert doubled(x).tolist() == [2, 2] and ncclink.ops.barrier(comm) is None
+
+    def export():
+        module = type("Doubled", (torch.nn.Module,), {"forward": lambda _, x: doubled(x)})()
+        assert torch.export.export(module, (x,)).module()(x).tolist() == [2, 2]
+
+    def module():
+        net = torch.nn.Sequential(torch.nn.Linear(1, 1))
+        assert ncclink.refs.of_module(net)["0.bias"].local_value() is net[0].bias
+
+    def unbox():
+        assert ncclink.ops.unbox(dist.group.WORLD.boxed()) is dist.group.WORLD
+
+    def config():
+        assert ncclink.torch.as_options(ncclink.Config(max_ctas=3)).config.max_ctas == 3
+
+    def borrow():
+        assert ncclink.borrow(dist.group.WORLD).size == 1
+
+    def group():
+        gathered = ncclink.ops.all_gather(x.cuda(), dist.group.WORLD)
+        assert ncclink.ops.reduce_scatter(gathered, dist.group.WORLD).tolist() == [1, 1]
+
+    def exchange(group):
+        assert dist.get_rank(group) == 0 and group.group_name
+        out = torch.zeros(2)
+        pair = [dist.P2POp(dist.isend, x, 0, group), dist.P2POp(dist.irecv, out, 0, group)]
+        assert all(work.wait() for work in dist.batch_isend_irecv(pair)) and out.tolist() == [1, 1]
+
+    def backend():
+        ncclink.torch.as_options  # noqa: B018  (the import registers the backend)
+        exchange(made := dist.new_group(backend="ncclink"))
+        assert ncclink.borrow(made).size == 1
+
+    simple = (call, op, gradient, export, module, unbox, config, borrow, group, backend)
+    return {each.__name__: each for each in simple} | {
+        "compile": lambda: gradient(torch.compile(doubled, backend="aot_eager", fullgraph=True)),
+        "lend": lambda: exchange(ncclink.torch.as_process_group(comm)),
+    }
+
+
+def lose(name, wanted):
+    """Tries the `wanted` features without `name`, and returns those that were refused."""
+    import torch
+    import torch.distributed as dist
+
+    loader, get_code = (
+        importlib.machinery.SourceFileLoader,
+        importlib.machinery.SourceFileLoader.get_code,
+    )
+
+    def get_renamed_code(self, module):
+        if not module.startswith("ncclink.torch._compat"):
+            return get_code(self, module)
+        # Our own overrides keep their names.
+        source = re.sub(rf"(?<!def )\b{name}\b", f"{name}_gone", self.get_source(module))
+        return compile(source, self.path, "exec")
+
+    loader.get_code = get_renamed_code
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    lost = set()
+    for feature, use in features().items():
+        try:
+            if wanted(feature):
+                use()
+        except Exception as error:
+            if f"is not available with torch {torch.__version__}" not in str(error):
+                raise
+            lost.add(feature)
+    return lost
+
+
+def check(name):
+    costs = COSTS[name].split()
+    certain = {feature for feature in costs if feature.isalpha()}
+    # Tracing is slow, so it is only tried for the names of the two modules that it uses.
+    traced = any(name in (COMPAT / file).read_text() for file in ("compiler.py", "dispatcher.py"))
+    lost = lose(name, lambda feature: traced or feature not in TRACING)
+    assert certain <= lost <= {feature.strip("[]") for feature in costs}, f"{name} cost {lost}"
+
+
+@on_ranks(1, [STANDIN], env={"PYTHONWARNINGS": "ignore", "STANDIN_GPUS": "1"})
+def test_each_private_name_costs_only_its_own_feature():
+    import torch
+    import torch.distributed.tensor
+
+    # The first trace imports much, which the forks then need not.
+    torch.compile(torch.neg, backend="aot_eager")(torch.ones(1, requires_grad=True))
+    torch.export.export(torch.nn.Identity(), (torch.ones(1),))
+    failed = []
+    for name in COSTS:
+        child = multiprocessing.get_context("fork").Process(target=check, args=[name])
+        child.start()
+        child.join()
+        failed += [name] * (child.exitcode != 0)
+    assert not failed
+
+
+def private_attributes(path):
+    """Of anything but `self`."""
+    return {
+        node.attr
+        for node in ast.walk(ast.parse(Path(path).read_text()))
+        if isinstance(node, ast.Attribute)
+        and re.fullmatch(r"_[a-zA-Z]\w*", node.attr)
+        and getattr(node.value, "id", "") not in ("self", "sys")
+    }
+
+
+def test_private_parts_of_torch_are_used_in_compat_alone_and_each_is_listed():
+    used = set().union(*map(private_attributes, COMPAT.glob("*.py")))
+    assert "_get_backend" in used and used - {"_C"} <= COSTS.keys()
+    for folder in (COMPAT.parent, COMPAT.parents[1] / "ops"):
+        assert {path.name: private_attributes(path) for path in folder.glob("*.py")} == {
+            path.name: set() for path in folder.glob("*.py")
+        }

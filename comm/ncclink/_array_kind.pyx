@@ -60,7 +60,3 @@ cdef class ArrayKind:
 
     def note_overwritten(self, arrays):
         """Tells the library that the memory of these arrays was written behind its back."""
-
-    def protect(self, x, stream, pointer):
-        """Keeps `x`'s memory from reuse until `stream` is done with it, or returns False."""
-        return False

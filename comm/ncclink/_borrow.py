@@ -12,6 +12,7 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
     creates it now, so all the group's ranks must make this call.
     """
     index = device_index("borrow", device)
+    loan: _adapters.Loan | None
     if isinstance(obj, Communicator):
         loan = _adapters.Loan(open_handle(obj, "borrow").pointer)
     elif is_torch_non_member(obj):

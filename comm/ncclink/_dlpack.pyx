@@ -77,6 +77,8 @@ cdef class TensorKind(ArrayKind):
 
     cdef ExchangeApi* api
     cdef object is_grad_enabled
+    cdef object latest_stream, latest_recordable
+    cdef int latest_device
     # Optional shortcuts past torch's Python layer, where `is_neg` alone costs a third of a call.
     cdef size_t member_offset
     cdef Predicate is_neg, is_conj, requires_grad
@@ -137,7 +139,21 @@ cdef class TensorKind(ArrayKind):
 
     cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1:
         # Even if `stream` is current now, the tensor may have been allocated on another.
-        return not self.protect(x, stream, pointer)
+        recordable = self.latest_recordable
+        if stream is not self.latest_stream or array.device != self.latest_device:
+            recordable = self.recordable(stream, pointer, array.device)
+            if recordable is None:
+                return 1
+            self.latest_stream, self.latest_device = stream, array.device
+            self.latest_recordable = recordable
+        if x.untyped_storage().resizable() is not True:
+            return 1  # torch only wraps this memory, as after `from_dlpack`
+        x.record_stream(recordable)
+        return 0
+
+    def recordable(self, stream, pointer, device):
+        """The stream in the form that `record_stream` takes, or None."""
+        raise NotImplementedError
 
 
 cdef class CapsuleKind(ArrayKind):

@@ -36,6 +36,16 @@ def torch_world(rank, backend="nccl", eager=False, **options):
     dist.destroy_process_group()
 
 
+def lazy_options():
+    """With these, every torch waits for a group's first call before it connects."""
+    import torch.distributed as dist
+
+    options = dist.ProcessGroupNCCL.Options()
+    if hasattr(options, "lazy_init"):
+        options.lazy_init = True
+    return options
+
+
 def check_shared(group, arrays, size=2):
     import torch
     import torch.distributed as dist
@@ -123,7 +133,10 @@ def test_a_nonblocking_group_and_torchs_debug_wrapper_can_be_borrowed(rank, arra
 @on_ranks(2, [STANDIN])
 def test_the_first_borrow_waits_for_its_peers_and_has_a_way_out(rank, tmp_path):
     with torch_world(rank) as dist:
-        short, long = (dist.new_group(timeout=datetime.timedelta(seconds=s)) for s in (1, 100))
+        short, long = (
+            dist.new_group(timeout=datetime.timedelta(seconds=s), pg_options=lazy_options())
+            for s in (1, 100)
+        )
         if rank == 0:
             with pytest.raises(TimeoutError, match="collective call"):
                 ncclink.borrow(short)
@@ -157,11 +170,14 @@ def test_the_device_is_the_given_the_bound_or_the_current_one(nccl):
     import torch.distributed as dist
 
     dist.init_process_group("nccl")
-    assert ncclink.borrow(dist.group.WORLD, device=1).device == 1 and nccl.cuda.device == 0
+    if dist.group.WORLD.bound_device_id is None:  # "nccl2" binds every group
+        assert ncclink.borrow(dist.group.WORLD, device=1).device == 1 and nccl.cuda.device == 0
+        with pytest.raises(ValueError, match="device=5 does not exist"):
+            ncclink.borrow(dist.new_group(), device=5)
     assert ncclink.borrow(dist.new_group()).device == 0
-    with pytest.raises(ValueError, match="device=5 does not exist"):
-        ncclink.borrow(dist.new_group(), device=5)
-    bound = dist.new_group(device_id=torch.device("cuda", 1))
+    dist.destroy_process_group()
+    dist.init_process_group("nccl", device_id=torch.device("cuda", 1))
+    bound = dist.group.WORLD
     assert ncclink.borrow(bound).device == 1
     with pytest.raises(ValueError, match="device=0, but the group is bound to cuda:1"):
         ncclink.borrow(bound, device=0)
@@ -216,14 +232,28 @@ def test_a_gloo_group_has_no_handle_and_the_error_gives_the_way_out():
 
 @pytest.mark.skipif(version("torch") < "2.14", reason="these backends came with torch 2.14")
 @on_unkind()
-def test_torchs_other_nccl_backends_are_not_passed_off_as_shared():
+def test_torchs_other_nccl_backends_are_shared_only_where_they_show_their_handle(nccl):
+    import torch
     import torch.distributed as dist
 
     for name in ("nccl2", "nccl-lazy"):
         dist.init_process_group(name)
-        with pytest.raises(ncclink.UnsupportedError, match=f"{name}.*from_process_group"):
-            ncclink.borrow(dist.group.WORLD)
+        if torch.__version__ < "2.15":
+            with pytest.raises(ncclink.UnsupportedError, match=f"{name}.*from_process_group"):
+                ncclink.borrow(dist.group.WORLD)
+        else:
+            comm = ncclink.borrow(dist.group.WORLD)
+            dist.all_reduce(torch.empty(1, device="cuda"))
+            assert comm.unsafe_get_ptr() == nccl.calls("AllReduce")[-1].comm
+            dist.group.WORLD.abort()
+            with pytest.raises(ncclink.ClosedError, match="aborted"):
+                ncclink.borrow(dist.group.WORLD)
+            assert comm.closed
         dist.destroy_process_group()
+    if torch.__version__ >= "2.15":
+        dist.init_process_group("nccl", enable_reconfigure=True)
+        with pytest.raises(ncclink.UnsupportedError, match="can be reconfigured"):
+            ncclink.borrow(dist.group.WORLD)
 
 
 def test_borrowing_from_a_torch_on_another_copy_is_refused_with_both_paths():

@@ -7,6 +7,7 @@ import pytest
 
 import ncclink
 from tests.support.processes import on_unkind
+from tests.torch.test_borrowing import lazy_options
 
 
 @on_unkind()
@@ -14,10 +15,7 @@ def test_comm_ptr_is_null_until_connected_and_tells_when_the_group_has_ended(ncc
     import torch
     import torch.distributed as dist
 
-    options = dist.ProcessGroupNCCL.Options()
-    if hasattr(options, "lazy_init"):
-        options.lazy_init = True
-    dist.init_process_group("nccl", pg_options=options)
+    dist.init_process_group("nccl", pg_options=lazy_options())
     backend = dist.group.WORLD._get_backend(torch.device("cuda"))
     assert backend._comm_ptr() == 0
     assert ncclink.borrow(dist.group.WORLD).unsafe_get_ptr() == nccl.calls("Init")[0].comm
@@ -46,7 +44,9 @@ def test_our_backend_overrides_every_call_that_torch_makes_on_it(nccl):
         for name in called
         if hasattr(base, name) and not inspect.isfunction(getattr(NcclinkBackend, name))
     }
-    assert len(called) > 15 and inherited <= {"rank", "size"}
+    # The last two reach `start_coalescing` and `end_coalescing`.
+    assert len(called) > 15
+    assert inherited <= {"rank", "size", "_start_coalescing", "_end_coalescing"}
 
     with nccl.create(3, 1) as comm:
         group = ncclink.torch.as_process_group(comm)

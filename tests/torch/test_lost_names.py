@@ -5,10 +5,14 @@ same to us. Every case runs in a fork of one process that has imported torch, an
 """
 
 import ast
+import contextlib
 import importlib.machinery
 import multiprocessing
 import re
+import sys
 from pathlib import Path
+
+import pytest
 
 import ncclink
 from tests import doubles
@@ -53,19 +57,19 @@ COSTS = {
     "_buffers": "module",
     "_modules": "module",
     "_type": "unbox",
-    "_distributed_rpc": "",
-    "_get_current_rpc_agent": "",
+    "_distributed_rpc": "rpc",
+    "_get_current_rpc_agent": "rpc",
     "unsafe_get_ptr": "config borrow",
     "_comm_ptr": "[borrow]",
     "_timeout": "borrow",
     "_cuda_hasPrimaryContext": "[borrow]",
     "_device_types": "borrow group [backend]",
-    "_get_backend": "borrow group [backend]",
+    "_get_backend": "borrow group batch [backend]",
     "_world": "group lend [borrow] [backend]",
     "_allgather_base": "[group]",
     "_reduce_scatter_base": "[group]",
-    "_start_coalescing": "",
-    "_end_coalescing": "",
+    "_start_coalescing": "batch",
+    "_end_coalescing": "batch",
     "_new_process_group_helper": "[backend]",
     "p2p_op_list": "[backend] [lend]",
     "get_rank": "lend",
@@ -120,6 +124,14 @@ def features():
         gathered = ncclink.ops.all_gather(x.cuda(), dist.group.WORLD)
         assert ncclink.ops.reduce_scatter(gathered, dist.group.WORLD).tolist() == [1, 1]
 
+    def batch():
+        groups = importlib.import_module("ncclink.torch._compat.groups")
+        assert len(groups.start_together(dist.group.WORLD, torch.device("cuda", 0), [])) == 1
+
+    def rpc():
+        with pytest.raises(RuntimeError, match="RPC agent is not set"):
+            importlib.import_module("ncclink.torch._compat.groups").rpc_workers()
+
     def exchange(group):
         assert dist.get_rank(group) == 0 and group.group_name
         out = torch.zeros(2)
@@ -131,7 +143,7 @@ def features():
         exchange(made := dist.new_group(backend="ncclink"))
         assert ncclink.borrow(made).size == 1
 
-    simple = (call, op, gradient, export, module, unbox, config, borrow, group, backend)
+    simple = (call, op, gradient, export, module, unbox, config, borrow, group, batch, rpc, backend)
     return {each.__name__: each for each in simple} | {
         "compile": lambda: gradient(torch.compile(doubled, backend="aot_eager", fullgraph=True)),
         "lend": lambda: exchange(ncclink.torch.as_process_group(comm)),
@@ -169,6 +181,11 @@ def lose(name, wanted):
     return lost
 
 
+def modules_after_use():
+    assert not lose("nothing at all", lambda _: True)
+    return [name for name in sys.modules if not name.startswith("ncclink")]
+
+
 def check(name):
     costs = COSTS[name].split()
     certain = {feature for feature in costs if feature.isalpha()}
@@ -180,15 +197,16 @@ def check(name):
 
 @on_ranks(1, [STANDIN], env={"PYTHONWARNINGS": "ignore", "STANDIN_GPUS": "1"})
 def test_each_private_name_costs_only_its_own_feature():
-    import torch
-    import torch.distributed.tensor
-
-    # The first trace imports much, which the forks then need not.
-    torch.compile(torch.neg, backend="aot_eager")(torch.ones(1, requires_grad=True))
-    torch.export.export(torch.nn.Identity(), (torch.ones(1),))
+    # torch cannot fork after it has traced, so one fork finds out what all the others would import.
+    forks = multiprocessing.get_context("fork")
+    importlib.import_module("torch")
+    with forks.Pool(1) as pool:
+        for module in pool.apply(modules_after_use):
+            with contextlib.suppress(ImportError):  # some are made at run time
+                importlib.import_module(module)
     failed = []
     for name in COSTS:
-        child = multiprocessing.get_context("fork").Process(target=check, args=[name])
+        child = forks.Process(target=check, args=[name])
         child.start()
         child.join()
         failed += [name] * (child.exitcode != 0)

@@ -10,7 +10,7 @@ from tests.support.layouts import C_NAMES, LAYOUTS, SAMPLES, decode
 from tests.support.processes import on_unkind
 
 
-@on_unkind()
+@on_unkind(23207)
 def test_every_field_of_torchs_struct_reaches_nccl_from_every_kind_of_group(nccl):
     import torch
     import torch.distributed as dist
@@ -41,8 +41,13 @@ def test_every_field_of_torchs_struct_reaches_nccl_from_every_kind_of_group(nccl
 
 @on_unkind(23207)
 def test_a_field_that_torchs_struct_lacks_is_refused():
-    with pytest.raises(ncclink.UnsupportedError, match="nvls_host_mode needs .* 2.32.3"):
-        ncclink.torch.as_options(Config(nvls_host_mode=1))
+    import torch
+
+    if torch.cuda.nccl.version() < (2, 32, 3):
+        with pytest.raises(ncclink.UnsupportedError, match="nvls_host_mode needs .* 2.32.3"):
+            ncclink.torch.as_options(Config(nvls_host_mode=1))
+    else:  # it has every field that we know
+        assert Config.view(ncclink.torch.as_options(Config(nvls_host_mode=1))).nvls_host_mode == 1
     with pytest.raises(ValueError, match="min_ctas=2 needs max_ctas"):
         ncclink.torch.as_options(Config(min_ctas=2))
 

@@ -89,7 +89,7 @@ def _connect(group: object, backend: Any, index: int) -> None:
         raise _destroyed()
     refuse_inside_group("borrow")
     run_on_helper(
-        lambda _abandoned: backend.eager_connect_single_device(torch.device("cuda", index)),
+        lambda _abandoned: groups.connect(backend, torch.device("cuda", index)),
         Deadline("borrow", groups.backend_timeout(backend)),
         "the group's other ranks; the first borrow of an unused group is a collective call",
     )

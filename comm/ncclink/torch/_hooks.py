@@ -38,14 +38,11 @@ class _Tensors(TensorKind):
     def stream_object(self, device: int) -> object:
         return current_stream(device)
 
-    def protect(self, x: Any, stream: Any, pointer: int) -> bool:
-        if pointer <= _LEGACY_STREAM and not isinstance(stream, torch.Stream):
-            stream = torch.cuda.default_stream(x.device)
+    def recordable(self, stream: object, pointer: int, device: int) -> object:
+        if pointer <= _LEGACY_STREAM:
+            return torch.cuda.default_stream(device)
         # torch uses a recorded stream again when the tensor is freed, so it must exist by then.
-        if not (lasts_while_held(stream) and tensors.allocator_owns(x)):
-            return False
-        x.record_stream(stream)
-        return True
+        return stream if lasts_while_held(stream) else None
 
 
 def array_kind(x: object) -> TensorKind | None:

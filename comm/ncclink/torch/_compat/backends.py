@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -65,7 +65,7 @@ def groups_being_coalesced() -> Any:
 class _LateDevices(Sequence[str]):
     """Asks for the device types only when a group is made, since that loads NCCL."""
 
-    def __init__(self, find: Any) -> None:
+    def __init__(self, find: Callable[[], list[str]]) -> None:
         self._find = find
 
     def __getitem__(self, index: Any) -> Any:
@@ -103,20 +103,20 @@ class _OwnNumbering(dict[int, int]):
 
 
 class NamedGroup(getattr(dist, "ProcessGroup", object)):  # type: ignore[misc]
-    """A group with no store, and a name that a mesh can be refused."""
+    """A group with no store, which can keep a `DeviceMesh` from being built on it."""
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)  # before 2.14, the form with a store cannot be subclassed
-        self._name, self.has_own_numbering = "", False
+        self._name = ""
+        self.refused_caller: CodeType | None = None
 
     def getBackendName(self) -> str:
         return NAME
 
     def getGroupName(self) -> str:
-        # Every form of DeviceMesh.from_group asks for the name, so the refusal lives here.
         if (
-            self.has_own_numbering
-            and _frame_of(_code_of(dist.DeviceMesh.from_group))
+            self.refused_caller
+            and _frame_of(self.refused_caller)
             and dist.get_rank() != self.rank()
         ):
             raise UnsupportedError(
@@ -203,7 +203,8 @@ def lend(backend: Any, name: str, ranks: Sequence[int] | None) -> Any:
         for device in devices:
             group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
     group._set_group_name(name)
-    group.has_own_numbering = ranks is None
+    if ranks is None:  # every form of this call asks for the name
+        group.refused_caller = _code_of(dist.device_mesh.DeviceMesh.from_group)
     entries = [
         (tables.pg_map, (dist.Backend(NAME), dist.HashStore())),  # type: ignore[attr-defined]
         (tables.pg_backend_config, ",".join(f"{device}:{NAME}" for device in devices)),

@@ -46,7 +46,8 @@ def object_with_id(identity: int) -> object:
 
 @needed_for(_TRACING)
 def check_value(condition: Any, message: Callable[[], str]) -> None:
-    torch._check_value(condition, message)
+    check: Callable[..., None] = torch._check_value
+    check(condition, message)
 
 
 @needed_for(_TRACING)
@@ -164,7 +165,7 @@ def _check_notes() -> None:
     """A note that the partitioner no longer reads would be ignored, and an op copied or moved."""
     from torch._functorch import partitioners
 
-    notes = [(_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE, partitioners.must_recompute)]
+    notes: list[Any] = [(_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE, partitioners.must_recompute)]
     for tag in (*_PINNED, *_PINNED.values()):
         notes.append((_HALF, tag, getattr(partitioners, f"_has_tag_{tag}")))
     node = torch.fx.Graph().call_function(torch.neg)

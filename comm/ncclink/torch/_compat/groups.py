@@ -137,6 +137,15 @@ def has_ended(backend: Any) -> bool:
 
 
 @needed_for(_BORROWING)
+def connect(backend: Any, device: torch.device) -> None:
+    """Creates the communicator, and puts no call on it."""
+    if backend.name() == "nccl":
+        backend.eager_connect_single_device(device)
+    else:
+        backend.memory_stats()  # "nccl2" ignores the other where it was asked to be lazy
+
+
+@needed_for(_BORROWING)
 def backend_timeout(backend: Any) -> datetime.timedelta:
     timeout: datetime.timedelta = backend.options._timeout
     return timeout

@@ -55,16 +55,12 @@ def require_exchange_api() -> None:
         )
 
 
-def is_pooled_stream(stream: object) -> bool:
+def is_pooled_stream(stream: Any) -> bool:
     """torch never destroys those. A foreign stream in torch's class has its address for an id."""
-    if isinstance(stream, torch.cuda.Stream):
-        return stream.stream_id == 0 or stream.stream_id != stream.cuda_stream
-    return isinstance(stream, torch.Stream) and stream.stream_id != stream.native_handle
-
-
-def allocator_owns(tensor: torch.Tensor) -> bool:
-    """Memory that torch only wraps, as after `from_dlpack`, cannot be resized."""
-    return bool(tensor.untyped_storage().resizable())
+    if not isinstance(stream, torch.Stream):
+        return False
+    address = getattr(stream, "cuda_stream" if hasattr(stream, "cuda_stream") else "native_handle")
+    return stream.stream_id == 0 or stream.stream_id != address
 
 
 @needed_for("choosing a torch group's device")

@@ -154,13 +154,11 @@ def test_the_registered_backend_runs_the_world_and_its_subgroups(rank, arrays):
     import torch.distributed as dist
 
     if torch.__version__ < "2.14":  # newer ones find the backend through its entry point
-        import ncclink.torch
+        import ncclink.torch  # noqa: F401
     if torch.cuda.is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group("ncclink")
     assert dist.get_backend() == "ncclink"
-    # torch sends pickled objects from the CPU if it can, and NCCL cannot.
-    assert (torch.device("cpu") in dist.group.WORLD._device_types) == ncclink.library_info().is_host
     check_collectives(dist.group.WORLD, arrays, False)
     check_object_collectives(dist.group.WORLD)
     pair = dist.new_group([0, 2])
@@ -242,7 +240,8 @@ def test_on_nccl_the_backend_takes_only_gpus_and_a_new_torch_mixes_it_with_gloo(
 
     torch.cuda.set_device(rank)
     dist.init_process_group("ncclink")
-    check_object_collectives(dist.group.WORLD)
+    # torch sends pickled objects from the CPU if it can, and NCCL cannot.
+    assert dist.group.WORLD._device_types == [torch.device("cuda")]
     if torch.__version__ < "2.16":
         with pytest.raises(ncclink.UnsupportedError, match="share a group"):
             dist.new_group(backend="cpu:gloo,cuda:ncclink")

@@ -138,11 +138,12 @@ def has_ended(backend: Any) -> bool:
 
 @needed_for(_BORROWING)
 def connect(backend: Any, device: torch.device) -> None:
-    """Creates the communicator, and puts no call on it."""
+    """Creates the communicator. The peers see no call on it."""
     if backend.name() == "nccl":
         backend.eager_connect_single_device(device)
-    else:
-        backend.memory_stats()  # "nccl2" ignores the other where it was asked to be lazy
+    else:  # a lazy "nccl2" ignores that call. NCCL drops an empty collective
+        with torch.cuda.device(device):
+            backend.allreduce([torch.empty(0, device=device)])
 
 
 @needed_for(_BORROWING)

@@ -249,7 +249,7 @@ def test_on_nccl_the_backend_takes_only_gpus_and_a_new_torch_mixes_it_with_gloo(
         mixed = dist.new_group(backend="cpu:gloo,cuda:ncclink")
         for x in (torch.ones(1), arrays.put([1.0])):
             dist.all_reduce(x, group=mixed)
-            assert x.item() == 2
+            assert x.tolist() == [2]
         assert ncclink.borrow(mixed).size == 2
         with pytest.raises(ncclink.UnsupportedError, match="config for one collective"):
             options = dist.AllreduceOptions()

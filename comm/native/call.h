@@ -21,12 +21,29 @@ typedef struct {
     int on_stream; /* 0 for host memory, which is complete when the call returns */
 } Call;
 
+/* The known defects of NCCL's releases. */
+typedef enum Defect {
+    DROPS_TAIL_ALONE,  /* one rank's scaled reduction can miss its last elements */
+    LEAKS_IF_SUSPENDED /* an abort stops freeing at the first memory that suspend gave back */
+} Defect;
+
+static inline int has_defect(int version, Defect defect) {
+    static const struct { int first, last; } releases[] = {
+        [DROPS_TAIL_ALONE] = {21901, 22906},
+        [LEAKS_IF_SUSPENDED] = {22907, 23099}, /* later ones are unknown */
+    };
+    return releases[defect].first <= version && version <= releases[defect].last;
+}
+
+enum { REDUCTION_SUM = 0, REDUCTION_AVG = 4 }; /* premultiplied sums follow */
+
 typedef int PlainCall(void *, void *, size_t, int, void *, void *);
 /* Takes a reduction or a root after the type. */
 typedef int CallWithInt(void *, void *, size_t, int, int, void *, void *);
 typedef int TransferCall(void *, size_t, int, int, void *, void *);
 
 typedef struct {
+    int version;
     int (*group_start)(void), (*group_end)(void);
     CallWithInt *all_reduce, *broadcast, *reduce_scatter;
     int (*reduce)(void *, void *, size_t, int, int, int, void *, void *);
@@ -48,6 +65,7 @@ static inline const char *bind_data_calls(DataCalls *calls, void *(*find)(void *
         {&calls->recv, "ncclRecv", 0},              {&calls->all_to_all, "ncclAlltoAll", 1},
         {&calls->gather, "ncclGather", 1},          {&calls->scatter, "ncclScatter", 1},
     };
+    calls->version = version;
     for (size_t i = 0; i < sizeof entries / sizeof *entries; i++) {
         void *found = entries[i].optional && version < 22803 ? NULL : find(library, entries[i].name);
         if (!found && !entries[i].optional) return entries[i].name;
@@ -87,8 +105,7 @@ static inline int issue_as_transfers(const DataCalls *nccl, const Call *call, in
     return call_failed(result) ? result : ended;
 }
 
-/* For OP_BARRIER this is only the all-reduce; the caller supplies its byte, and waits. */
-static inline int issue_call(const DataCalls *nccl, const Call *call, int size, int rank) {
+static inline int issue_plainly(const DataCalls *nccl, const Call *call, int size, int rank) {
     void *comm = call->comm, *stream = (void *)call->stream, *send = call->send, *recv = call->recv;
     size_t count = call->count;
     int type = call->type, op = call->op, root = call->root;
@@ -113,4 +130,37 @@ static inline int issue_call(const DataCalls *nccl, const Call *call, int size, 
     case OP_SEND_RECV: break;
     }
     return issue_as_transfers(nccl, call, size, rank);
+}
+
+static inline int call_reduces(const Call *call) {
+    return call->operation == OP_ALL_REDUCE || call->operation == OP_REDUCE ||
+           call->operation == OP_REDUCE_SCATTER;
+}
+
+/* An average or a premultiplied sum on one rank. */
+static inline int issue_scaled_alone(const DataCalls *nccl, Call head) {
+    /* The same values, as a copy. NCCL also refuses to average float8 here. */
+    if (head.op == REDUCTION_AVG) head.op = REDUCTION_SUM;
+    /* The kernel takes a block for each 16 KiB, up to 32, and rounds their shares down. That loses
+     * nothing from a multiple of 16 KiB, nor from less than that. */
+    size_t bytes = block_bytes(&head), even = bytes - bytes % (16 << 10);
+    if (head.op == REDUCTION_SUM || !has_defect(nccl->version, DROPS_TAIL_ALONE) || !even ||
+        even == bytes)
+        return issue_plainly(nccl, &head, 1, 0);
+    Call tail = head;
+    head.count = even / (bytes / head.count);
+    tail.count -= head.count, tail.send += even, tail.recv += even;
+    int result = nccl->group_start();
+    if (call_failed(result)) return result;
+    result = issue_plainly(nccl, &head, 1, 0);
+    if (!call_failed(result)) result = issue_plainly(nccl, &tail, 1, 0);
+    int ended = nccl->group_end();
+    return call_failed(result) ? result : ended;
+}
+
+/* For OP_BARRIER this is only the all-reduce; the caller supplies its byte, and waits. */
+static inline int issue_call(const DataCalls *nccl, const Call *call, int size, int rank) {
+    if (size == 1 && call->op >= REDUCTION_AVG && call_reduces(call))
+        return issue_scaled_alone(nccl, *call);
+    return issue_plainly(nccl, call, size, rank);
 }

@@ -69,13 +69,11 @@ static int launch(Link *link, Request *request) {
     const char *caller = request->caller;
     if (link->failed)
         return fail(RUN_FAILED, "%s: the communicator failed earlier; unbind and abort it", caller);
-    bool reduces = call->operation == OP_ALL_REDUCE || call->operation == OP_REDUCE ||
-                   call->operation == OP_REDUCE_SCATTER;
     if (call->type >= ncclFloat8e4m3 && link->version < 22403) {
-        if (reduces) return fail(BAD_VALUE, "%s: reducing float8 needs NCCL 2.24.3", caller);
+        if (call_reduces(call))
+            return fail(BAD_VALUE, "%s: reducing float8 needs NCCL 2.24.3", caller);
         call->type = ncclUint8;
     }
-    if (call->op == ncclAvg && link->member.size == 1) call->op = ncclSum;
     TRY(settle(link, caller));
     call->comm = link->member.comm;
     int result = issue_call(&link->calls, call, link->member.size, link->member.rank);

@@ -13,6 +13,10 @@ cdef extern from "call.h" nogil:
         SEND_RECV "OP_SEND_RECV"
         BARRIER "OP_BARRIER"
 
+    cpdef enum Defect:
+        DROPS_TAIL_ALONE
+        LEAKS_IF_SUSPENDED
+
     ctypedef struct Call:
         Operation operation
         void* comm
@@ -34,5 +38,6 @@ cdef extern from "call.h" nogil:
         DataCalls* calls, void* (*find)(void*, const char*) noexcept nogil, void* library,
         int version,
     )
+    bint release_has "has_defect"(int version, Defect defect)
     int issue_call(const DataCalls* calls, const Call* call, int size, int rank)
     size_t block_bytes(const Call* call)

@@ -13,3 +13,7 @@ class Operation(enum.IntEnum):
     RECV = 9
     SEND_RECV = 10
     BARRIER = 11
+
+class Defect(enum.IntEnum):
+    DROPS_TAIL_ALONE = 0
+    LEAKS_IF_SUSPENDED = 1

@@ -8,7 +8,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from libc.string cimport memcpy
 from posix.dlfcn cimport dlsym
 
-from ._call cimport bind_data_calls
+from ._call cimport ALL_REDUCE, Call, Defect, bind_data_calls, issue_call, release_has
 
 import os
 import threading
@@ -144,6 +144,10 @@ def is_host():
     return nccl.is_host
 
 
+def has_defect(Defect defect):
+    return release_has(version(), defect)
+
+
 def error_for(int result, str caller):
     """The exception for a failed call. Make it at once: the next warning replaces the text."""
     cdef const char* warning = nccl.get_last_error(NULL)
@@ -188,6 +192,9 @@ def identity(size_t comm, str caller):
 cdef class Slot:
     """Where NCCL stores a new handle, perhaps from its own thread after the call has returned."""
 
+    def peek(self):
+        return <size_t>self.handle
+
     def take(self):
         cdef void* handle = self.handle
         self.handle = NULL
@@ -205,6 +212,17 @@ def init_rank(Slot slot not None, int size, bytes uid not None, int rank, size_t
 def split(size_t comm, int color, int key, Slot slot not None, size_t config):
     with nogil:
         result = nccl.split(<void*>comm, color, key, &slot.handle, <void*>config)
+    return result
+
+
+def scale_alone(size_t comm, size_t data, size_t count, int nccl_type, int op, size_t stream):
+    """A premultiplied sum in place, on a communicator of one rank."""
+    cdef Call call
+    call.operation, call.comm = ALL_REDUCE, <void*>comm
+    call.send = call.recv = <char*>data
+    call.count, call.type, call.op, call.root, call.stream = count, nccl_type, op, 0, stream
+    with nogil:
+        result = issue_call(&nccl.calls, &call, 1, 0)
     return result
 
 

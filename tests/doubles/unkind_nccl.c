@@ -1,6 +1,6 @@
-/* An NCCL that moves no data, records every call, reports any version, and fails as the real one
- * does. Whatever would corrupt or crash the real one ends the process here. It needs the CUDA
- * stand-in. Its ranks are imaginary: one process can hold rank 0 of 4. */
+/* An NCCL that moves no data between ranks, records every call, reports any version, and fails as
+ * the real one does. Whatever would corrupt or crash the real one ends the process here. It needs
+ * the CUDA stand-in. Its ranks are imaginary: one process can hold rank 0 of 4. */
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -27,11 +27,14 @@ _Atomic int unkind_async_error;
 _Atomic int unkind_failure_code;
 char unkind_failing_call[64];
 
+enum { FIRST_OP = 70000 };
+
 struct ncclComm {
     int alive, size, rank, device, blocking, sticky, finalized, shares, has_net_name;
     int revoked, suspended, captured, whole, registrations, reductions;
     _Atomic int users, polls_left;
     int has_launch;
+    float factors[8];
     void *stream;
     ncclComm_t *slot, child;
 };
@@ -277,6 +280,15 @@ int ncclGroupEnd(void) {
     return result;
 }
 
+/* The kernel for one rank. Each block takes an equal share, which some releases round down. */
+static void reduce_alone(const float *send, float *recv, size_t count, int op, ncclComm_t comm) {
+    size_t blocks = count > 32 * 4096 ? 32 : (count + 4095) / 4096, reached = count;
+    if (count && op >= ncclAvg && version() >= 21901 && version() <= 22903)
+        reached = (count / blocks + 3) / 4 * 4 * blocks;
+    float factor = op >= FIRST_OP ? comm->factors[op - FIRST_OP] : 1;
+    for (size_t i = 0; i < count && i < reached; i++) recv[i] = send[i] * factor;
+}
+
 static int issue(const char *name, int since, const void *send, void *recv, size_t count, int type,
                  int op, int root, ncclComm_t comm, void *stream) {
     int device;
@@ -296,6 +308,8 @@ static int issue(const char *name, int since, const void *send, void *recv, size
         if (group.depth) group.error = failure;
         return failure;
     }
+    if (comm->size == 1 && type == ncclFloat32 && strstr(name, "Reduce"))
+        reduce_alone(send, recv, count, op, comm);
     comm->stream = stream;
     if (!group.depth) return comm->has_launch = 1, start(comm);
     if (!comm->has_launch) group.comms[group.count++] = comm;

@@ -102,9 +102,9 @@ int ncclCommDeregister(ncclComm_t comm) { return deregister("Deregister", 21901,
 int ncclCommWindowDeregister(ncclComm_t comm) { return deregister("WindowDeregister", 22703, comm); }
 
 int ncclRedOpCreatePreMulSum(int *op, void *scalar, int type, int on_host, ncclComm_t comm) {
-    (void)scalar, (void)type;
     BEGIN("RedOpCreate", 0, comm, on_host);
-    return *op = 70000 + comm->reductions++, ncclSuccess;
+    if (type == ncclFloat32) comm->factors[comm->reductions] = *(float *)scalar;
+    return *op = FIRST_OP + comm->reductions++, ncclSuccess;
 }
 
 int ncclRedOpDestroy(int op, ncclComm_t comm) {

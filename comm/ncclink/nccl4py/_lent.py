@@ -12,10 +12,12 @@ from typing import Any, NoReturn
 import nccl.bindings._internal.nccl as _functions
 import nccl.bindings.nccl as _bindings
 import nccl.core
+from nccl.core.buffer import NcclBuffer
 from nccl.core.cuda import get_stream_ptr
 from nccl.core.resources import CommResource
 
 from .. import _launch, _linker, _nccl
+from .._call import Defect
 from .._communicator import Communicator, open_handle
 from .._errors import ClosedError, UnsupportedError
 from .._handle import Handle
@@ -144,8 +146,31 @@ class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
         _refuse("suspend")
 
 
+def _without_lost_tail(function: Callable[..., None]) -> Callable[..., None]:
+    """nccl4py calls NCCL itself. So on one rank it only checks and copies, and we scale."""
+
+    @functools.wraps(function)
+    def reduction(
+        self: LentCommunicator, sendbuf: Any, recvbuf: Any, op: Any, *others: Any, **keywords: Any
+    ) -> None:
+        handle = self._own_handle
+        affected = handle.size == 1 and _nccl.has_defect(Defect.DROPS_TAIL_ALONE)
+        if not affected or int(op) < nccl.core.AVG:
+            return function(self, sendbuf, recvbuf, op, *others, **keywords)
+        function(self, sendbuf, recvbuf, nccl.core.SUM, *others, **keywords)
+        if int(op) != nccl.core.AVG:
+            x, stream = NcclBuffer(sendbuf), get_stream_ptr(keywords.get("stream"))
+            place = (handle.pointer, NcclBuffer(recvbuf).ptr, x.count, int(x.dtype))
+            _nccl.check(_nccl.scale_alone(*place, int(op), stream), function.__name__)
+        return None
+
+    return reduction
+
+
 def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     queues_work = "stream" in inspect.signature(function).parameters
+    if name in ("reduce", "reduce_scatter"):  # allreduce calls reduce
+        function = _without_lost_tail(function)
 
     @functools.wraps(function)
     def member(self: LentCommunicator, *arguments: Any, **keywords: Any) -> Any:

@@ -230,8 +230,6 @@ cdef int check_float8_reduction(Handle handle, str caller, Call* call) except -1
             f"{caller}: reducing float8 needs a GPU of compute capability 9.0, but device "
             f"{handle.device} has {handle.gpu.compute_major}.x; convert to float16"
         )
-    if call.op == AVG and handle.size == 1:
-        call.op = SUM  # the same result, and NCCL refuses the average
     return 0
 
 

@@ -84,6 +84,8 @@ def _reduce(caller: str, group: Any, send: Tensor, recv: Tensor, op: str, root: 
     is_gloo = _backend(caller, group, recv.device) == "gloo"
     if is_gloo and recv.dtype in _GLOO_LACKS:
         raise UnsupportedError(f"{caller}: gloo cannot reduce {recv.dtype}; convert x")
+    if op == "AVG" and group.size() == 1:  # DROPS_TAIL_ALONE in native/call.h
+        op = "SUM"
     divides = is_gloo and op == "AVG"
     if divides and recv.dtype in (torch.float16, torch.bfloat16):  # whose sum could overflow
         _reduce(caller, group, send.float(), wide := recv.float(), op, root)

@@ -41,6 +41,7 @@ cdef struct Driver:
     int (*pointer_attribute)(void*, int, size_t) noexcept nogil
     int (*exchange_capture_mode)(int*) noexcept nogil
     # Few programs need these, so they are bound on first use.
+    int (*context_state)(int, unsigned*, int*) noexcept nogil
     int (*free)(size_t) noexcept nogil
     int (*synchronize)() noexcept nogil
     int (*copy)(size_t, size_t, size_t, void*) noexcept nogil
@@ -133,6 +134,16 @@ def locate_pointer(size_t pointer):
         if memory_type != HOST_MEMORY:
             driver.pointer_attribute(&index, POINTER_DEVICE, pointer)
     return index
+
+
+def is_in_use(int index):
+    """Whether this process has a context on that GPU. Asking creates none."""
+    cdef unsigned flags = 0
+    cdef int active = 0
+    if gpus:
+        bind_late(&driver.context_state, b"cuDevicePrimaryCtxGetState")
+        driver.context_state(index, &flags, &active)
+    return active != 0
 
 
 def open_device(int index):

@@ -20,6 +20,7 @@ typedef struct Block { struct Block *next; char *start; size_t size; int device;
 /* Tests read and write these. */
 int standin_compute_major = 9;
 long standin_events_created, standin_events_recorded, standin_stream_waits, standin_forbidden_in_capture;
+_Atomic int standin_open_devices = -1; /* a bit for each device that has a context */
 
 static _Atomic long epoch = 1; /* what stalled in an earlier epoch has completed */
 static Stream default_streams[MAX_DEVICES];
@@ -85,11 +86,12 @@ int cuDeviceGetAttribute(int *value, int attribute) {
 
 int cuDevicePrimaryCtxRetain(char **out, int device) {
     if (device < 0 || device >= device_count()) return INVALID_DEVICE;
+    standin_open_devices |= 1 << device;
     return *out = contexts + device, OK;
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
-    return (void)device, *flags = 0, *active = 1, OK;
+    return *flags = 0, *active = standin_open_devices >> device & 1, OK;
 }
 
 static int create_stream(Stream **out) {

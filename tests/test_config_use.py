@@ -90,6 +90,19 @@ def test_an_override_warns_with_the_field_the_variable_and_both_values(nccl):
         nccl.create().close()
 
 
+@on_unkind()
+def test_a_value_that_nccl_would_change_by_itself_warns_too(nccl):
+    for fields, message in [
+        ({"max_ctas": 100}, "max_ctas=100 is above NCCL's limit.* use 64"),
+        ({"cta_policy": 3}, "cta_policy=3 .* use 2"),
+        ({"graph_stream_ordering": 0}, "graph_stream_ordering=0 needs graph_usage_mode.* use 1"),
+    ]:
+        with pytest.warns(UserWarning, match=message):
+            nccl.create(**fields).close()
+    with warnings.catch_warnings(action="error"):
+        nccl.create(max_ctas=64, graph_stream_ordering=0, graph_usage_mode=1).close()
+
+
 @on_unkind(env={"NCCL_COMM_BLOCKING": "0"})
 def test_a_communicator_that_the_environment_made_nonblocking_is_polled(nccl):
     with pytest.warns(UserWarning, match="NCCL_COMM_BLOCKING"):

@@ -81,6 +81,10 @@ def test_older_releases_ignore_the_file_variable_and_keep_carriage_returns(tmp_p
         ("NCCL_COMM_BLOCKING", "5", "blocking", False, False),
         ("NCCL_CGA_CLUSTER_SIZE", "20", "cga_cluster_size", 2, 8),
         ("NCCL_COMM_SPLIT_SHARE_RESOURCES", "2", "split_share", True, False),
+        ("NCCL_COMM_SHRINK_SHARE_RESOURCES", "2", "shrink_share", False, True),
+        ("NCCL_NCHANNELS_PER_NET_PEER", "100", "n_channels_per_net_peer", 4, 100),
+        ("NCCL_NCHANNELS_PER_NET_PEER", "0", "n_channels_per_net_peer", 4, 4),
+        ("NCCL_NUM_RMA_CTX", "0", "num_rma_ctx", 4, 0),
         ("NCCL_COLLNET_ENABLE", "", "collnet_enable", True, False),
         ("NCCL_NVLS_NCHANNELS", "0", "nvls_ctas", 4, None),
         ("NCCL_GRAPH_MIXING_SUPPORT", "1", "graph_usage_mode", 0, 2),
@@ -96,6 +100,24 @@ def test_a_variable_acts_as_in_nccl(monkeypatch, variable, text, name, given, ex
     monkeypatch.setenv(variable, text)
     fields = {} if given is None else {name: given}
     assert effective_settings(fields, 23007)[name].value == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "variable", "text", "name", "expected"),
+    [
+        (22703, "NCCL_CTA_POLICY", "2", "cta_policy", 0),
+        (22809, "NCCL_CTA_POLICY", "2", "cta_policy", 2),
+        (22809, "NCCL_CTA_POLICY", "3", "cta_policy", 0),
+        (22907, "NCCL_NUM_RMA_CTX", "0", "num_rma_ctx", 1),
+    ],
+)
+def test_an_older_release_takes_fewer_values(monkeypatch, version, variable, text, name, expected):
+    monkeypatch.setenv(variable, text)
+    assert effective_settings({name: 1}, version)[name].value == expected
+
+
+def test_an_unset_nvls_host_mode_enables_everything():
+    assert effective_settings({}, 23207)["nvls_host_mode"] == (0, "default")
 
 
 @on_unkind(22105, env={"NCCL_CONF_FILE": os.devnull})

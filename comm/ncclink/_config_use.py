@@ -7,6 +7,10 @@ from ._fields import FIELDS, VALUE_SINCE
 from ._versions import format_version
 
 _MOST_RMA_CONTEXTS = 65536
+_WHY_CHANGED = {
+    "cta_policy": "joins two policies, of which the zero-CTA one wins",
+    "graph_stream_ordering": "needs graph_usage_mode=0 or 1",
+}
 
 
 def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str, Setting]]:
@@ -25,11 +29,16 @@ def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str
     settings = effective_settings(fields, version)
     for name, value in fields.items():
         used, source = settings[name]
-        if source not in (CONFIG, DEFAULT) and used != value:
-            warn(
-                f"{caller}: config field {name}={value!r} is overridden by {source}, so NCCL "
-                f"will use {used!r}; unset the variable for the config to apply"
+        if used == value:
+            continue
+        if source in (CONFIG, DEFAULT):
+            cause, cure = (
+                _WHY_CHANGED.get(name, "is above NCCL's limit"),
+                "change it, or leave it unset",
             )
+        else:
+            cause, cure = f"is overridden by {source}", "unset the variable for the config to apply"
+        warn(f"{caller}: config field {name}={value!r} {cause}, so NCCL will use {used!r}; {cure}")
     return copy, settings
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ._fields import FIELDS, Field, Value
+from ._fields import FIELDS, VALUE_SINCE, Field, Value
 from ._nccl_environment import Variable, parse_int, read_variables
 
 CONFIG, DEFAULT, UNSUPPORTED = "config", "default", "unsupported"
@@ -12,7 +12,7 @@ _HAS_POLICY_NAMES = 22902
 _HAS_64_CHANNELS = 22501
 _LARGEST_CLUSTER = 8
 # An invalid value in these variables resets the field. In the others it is ignored.
-_RESET_WHEN_INVALID = {"split_share", "shrink_share", "collnet_enable", "nvls_ctas"}
+_RESET_WHEN_INVALID = {"split_share", "collnet_enable", "cta_policy", "nvls_ctas"}
 
 
 class Setting(NamedTuple):
@@ -43,11 +43,20 @@ def _override(field: Field, variables: Mapping[str, Variable], version: int) -> 
         number = _translate(field.name, text, version)
         if number is None:
             continue
-        if field.low <= number <= field.high:
+        if _is_valid(field, number, version):
             return Setting(field.type(number), source)
         if field.name in _RESET_WHEN_INVALID:
             return Setting(field.default, source)
     return None
+
+
+def _is_valid(field: Field, number: int, version: int) -> bool:
+    """NCCL checks two variables less than their fields."""
+    if field.name == "shrink_share":
+        return True
+    if field.name == "n_channels_per_net_peer":
+        return field.low <= number
+    return field.low <= number <= field.high and version >= VALUE_SINCE.get((field.name, number), 0)
 
 
 def _translate(name: str, text: str, version: int) -> int | None:

@@ -59,7 +59,7 @@ FIELDS = {field.name: field for field in (
     _number("num_rma_sig", "numRmaSig", 23102, 0, _ANY, 1),
     _flag("rma_eager_init", "rmaEagerInit", 23102, False, "RMA_EAGER_INIT"),
     _number("host_cft_mode", "hostCftMode", 23102, 1, 3, None),
-    _number("nvls_host_mode", "nvlsHostMode", 23203, 0, _ANY, None),
+    _number("nvls_host_mode", "nvlsHostMode", 23203, 0, _ANY, 0),
 )}
 # fmt: on
 

@@ -1,7 +1,7 @@
 /* The NCCL functions that the host library lacks. Each is still defined, or a program's call would
  * reach a real NCCL with a handle that is not its own. Define ABSENT(name), then include this. */
 ABSENT(ncclAllGatherConfig) ABSENT(ncclAllReduceConfig) ABSENT(ncclAlltoAllConfig)
-ABSENT(ncclBroadcastConfig) ABSENT(ncclCommQueryProperties) ABSENT(ncclDevCommCreate)
+ABSENT(ncclBroadcastConfig) ABSENT(ncclDevCommCreate)
 ABSENT(ncclDevCommDestroy) ABSENT(ncclGatherConfig) ABSENT(ncclGetCftDeviceLeInfo)
 ABSENT(ncclGetLsaDevicePointer) ABSENT(ncclGetLsaMultimemDevicePointer)
 ABSENT(ncclGetMultimemDeviceLeInfo) ABSENT(ncclGetMultimemDevicePointer)

@@ -94,6 +94,6 @@ EXPORT const char *ncclGetErrorString(ncclResult_t result) {
 
 EXPORT ncclResult_t ncclGetVersion(int *version) {
     if (!version) return ncclInvalidArgument;
-    *version = 23007;
+    *version = HOST_VERSION;
     return ncclSuccess;
 }

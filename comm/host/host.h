@@ -10,6 +10,7 @@
 
 #include "nccl_abi.h"
 
+#define HOST_VERSION 23007
 #define MAX_RANKS 256
 #define SLOT_BYTES (256 * 1024) /* what one rank publishes in one step of a collective */
 #define RING_CHUNKS 4           /* chunks in flight between a sender and its receiver */

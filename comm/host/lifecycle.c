@@ -127,6 +127,27 @@ static ncclResult_t report_state(Comm *comm, ncclResult_t *out) {
     return ncclSuccess;
 }
 
+/* It has none of the capabilities, and they are all 0 when absent. */
+static ncclResult_t describe(Comm *comm, ncclCommProperties_t *out) {
+    TRY(require(out, "the address for the properties"));
+    TRY(comm_ready(comm));
+    const size_t start = offsetof(ncclCommProperties_t, rank);
+    if (out->magic != NCCL_MAGIC || out->size < start)
+        return fail(ncclInvalidUsage, "the properties need NCCL_COMM_PROPERTIES_INITIALIZER");
+    if (out->version < 22902 || out->version > HOST_VERSION)
+        return fail(ncclInvalidUsage, "the properties are those of NCCL %u, but this is %d",
+                    out->version, HOST_VERSION);
+    ncclCommProperties_t all = {.rank = comm->rank, .nRanks = comm->size, .cudaDev = comm->device,
+                                .nvmlDev = comm->device, .nLsaTeams = 1};
+    size_t end = out->version > 22903 ? sizeof all : offsetof(ncclCommProperties_t, ginType);
+    memcpy((char *)out + start, (char *)&all + start, (out->size < end ? out->size : end) - start);
+    return ncclSuccess;
+}
+
+EXPORT ncclResult_t ncclCommQueryProperties(ncclComm_t handle, ncclCommProperties_t *out) {
+    WITH_COMM("CommQueryProperties", describe(comm, out));
+}
+
 EXPORT ncclResult_t ncclCommCount(ncclComm_t handle, int *out) {
     WITH_COMM("CommCount", answer(comm, &comm->size, out));
 }

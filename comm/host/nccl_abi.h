@@ -43,3 +43,14 @@ typedef struct {
     int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched;
     int graphUsageMode, numRmaCtx, maxP2pPeers, graphStreamOrdering;
 } ncclConfig_t;
+
+/* Up to 2.29.3 the struct ends with a `ginType` of one byte. */
+typedef struct {
+    size_t size;
+    unsigned magic, version;
+    int rank, nRanks, cudaDev, nvmlDev;
+    _Bool deviceApiSupport, multimemSupport;
+    int ginType, nLsaTeams;
+    _Bool hostRmaSupport;
+    int railedGinType;
+} ncclCommProperties_t;

@@ -2,11 +2,12 @@
 
 import ctypes
 import importlib.util
+import struct
 import subprocess
 from pathlib import Path
 
 from ncclink._locate import HOST_LIBRARY
-from tests.host.api import USAGE, through_c
+from tests.host.api import ARGUMENT, OK, USAGE, through_c
 
 REAL = Path(
     importlib.util.find_spec("nvidia.nccl").submodule_search_locations[0], "lib/libnccl.so.2"
@@ -39,3 +40,23 @@ def test_the_version_and_the_error_strings_are_nccls(api):
     for code in (-1, *range(8), 99):
         assert api.GetErrorString(code) == real.ncclGetErrorString(code)
     assert api.GetErrorString(8) == b"timeout"
+
+
+@through_c(2)
+def test_the_properties_are_filled_as_far_as_the_callers_version_has_them(api):
+    comm = api.ready()
+
+    def query(version, size=56, magic=0xCAFEBEEF):
+        memory = ctypes.create_string_buffer(
+            struct.pack("QII", size, magic, version) + b"\xff" * 64
+        )
+        return api.CommQueryProperties(comm, memory), memory.raw[16:80]
+
+    identity = struct.pack("4i", api.rank, 2, 0, 0)
+    # No device API, multimem, GIN or one-sided calls, and one team of ranks that share memory.
+    abilities = struct.pack("??ii?i", False, False, 0, 1, False, 0)
+    assert query(23007) == (OK, identity + abilities + bytes(4) + b"\xff" * 24)
+    assert query(22902, size=40) == (OK, identity + bytes(4) + b"\xff" * 44)
+    for refused in (query(23007, magic=0), query(23102), query(0)):
+        assert refused == (USAGE, b"\xff" * 64)
+    assert api.CommQueryProperties(comm, None) == ARGUMENT

@@ -6,7 +6,6 @@ import gc
 import pickle
 import threading
 import time
-import warnings
 import weakref
 
 import pytest
@@ -145,14 +144,9 @@ def test_a_split_that_times_out_frees_parent_and_child_once(nccl, blocking):
     nccl.peer_absent = True
     with pytest.raises(TimeoutError, match="every rank to call split"):
         comm.split(0, timeout=0.1)
-    with warnings.catch_warnings(record=True) as caught:
-        comm.abort()
-    # A blocking split is still inside NCCL, where an abort would free memory under it.
-    assert bool(caught) == blocking == (nccl.endings() == [])
-    nccl.peer_absent = False
-    nccl.await_call("Abort", 2)
+    comm.abort()
     (split,) = nccl.calls("Split")
-    assert sorted(nccl.endings()) == [("Abort", split.comm), ("Abort", split.child)]
+    assert nccl.endings() == [("Abort", split.comm), ("Abort", split.child)]
 
 
 @on_unkind()

@@ -163,3 +163,11 @@ EXPORT void ncclinkHostStop(ncclComm_t handle) {
     comm->stopping = true;
     comm_release(comm);
 }
+
+/* Tells the peers that no more calls will come, ahead of the finalize. */
+EXPORT void ncclinkHostRetire(ncclComm_t handle) {
+    Comm *comm;
+    if (comm_acquire(handle, "Retire", &comm) != ncclSuccess) return;
+    announce(comm, FINALIZED);
+    comm_release(comm);
+}

@@ -16,6 +16,7 @@ cdef extern from "call.h" nogil:
     cpdef enum Defect:
         DROPS_TAIL_ALONE
         LEAKS_IF_SUSPENDED
+        CRASHES_WITHOUT_COLOR
 
     ctypedef struct Call:
         Operation operation

@@ -17,3 +17,4 @@ class Operation(enum.IntEnum):
 class Defect(enum.IntEnum):
     DROPS_TAIL_ALONE = 0
     LEAKS_IF_SUSPENDED = 1
+    CRASHES_WITHOUT_COLOR = 2

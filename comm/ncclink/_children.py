@@ -1,19 +1,21 @@
 """Handles that are made from another: split, shrink and grow."""
 
+import contextlib
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 from . import _arguments, _nccl, _newer
+from ._call import Defect
 from ._closing import abort_unseen, discard
 from ._config import Config
 from ._config_use import prepare
 from ._effective import Setting
-from ._errors import Error, NcclError, UnsupportedError
+from ._errors import ClosedError, Error, NcclError, UnsupportedError
 from ._handle import Handle
+from ._interrupting import aborting_when
 from ._managing import finish, manage, was_ended
 from ._opening import apply_settings, await_handles
-from ._pausing import revoke_now, stop_work
+from ._pausing import START_AGAIN, revoke_now, stop_work
 from ._waiting import Deadline, Timeout
 
 _NO_COLOR = -1
@@ -46,33 +48,58 @@ class _Child:
                 f"without {self._caller}_share"
             )
 
-    def divide(self, call: Callable[[_nccl.Slot], int]) -> Handle | None:
-        """For split and shrink, which store the child only when the parent's call ends."""
-        unfinished = self._parent.unfinished_slots
-        unfinished.append(slot := _nccl.Slot())
-        try:
-            finish(self._parent, self._caller, call(slot))
-        except (NcclError, TimeoutError):
-            unfinished.remove(slot)
-            failed_child = slot.take()
-            discard(failed_child)
-            if failed_child and self.shares:
-                self._parent.stall_family()
-            raise
-        unfinished.remove(slot)
-        pointer = slot.take()
-        return self.adopt(pointer) if pointer else None
+    def blocks(self) -> bool:
+        if self._settings is None:
+            return not self._parent.nonblocking
+        return bool(self._settings["blocking"].value)
 
-    def adopt(self, pointer: int) -> Handle:
+    def refuse_after(self, *calls: str) -> None:
+        """NCCL would take what an unfinished call left in the parent's sockets for an answer."""
+        for call in calls:
+            if call in self._parent.unfinished_calls and not _nccl.is_host():
+                raise UnsupportedError(
+                    f"{self._caller}: an earlier {call} did not finish, so NCCL would wait for "
+                    f"ever; {START_AGAIN}"
+                )
+
+    def divide(self, call: Callable[[_nccl.Slot], int]) -> int:
+        """For split and shrink, which store the child only when the parent's call ends."""
+        parent, slot = self._parent, _nccl.Slot()
+        parent.has_shared |= self.shares
+        parent.unfinished_slots.append(slot)  # after a failure, the child ends with the parent
+        try:
+            finish(parent, self._caller, call(slot))
+        except (ClosedError, NcclError, TimeoutError) as error:
+            failed = isinstance(error, NcclError) and not was_ended(parent)()
+            if not failed or getattr(error, "code", None) == _nccl.REMOTE_ERROR:
+                parent.unfinished_calls.add(self._caller)
+            if self.shares and slot.peek():  # then the parent does not point into it
+                self.discard(slot.take())
+            raise
+        parent.unfinished_slots.remove(slot)
+        return slot.take()
+
+    def discard(self, pointer: int) -> None:
+        discard(pointer)
+        if self.shares:
+            self._parent.stall_family()
+
+    def origin(self, *occasion: object) -> object:
+        """Every rank that takes part counts the same calls."""
+        self._parent.children[occasion] += 1
+        return self._parent.origin, occasion, self._parent.children[occasion]
+
+    def adopt(self, pointer: int, origin: object) -> Handle:
         parent = self._parent
+        if not pointer:
+            raise Error(f"{self._caller}: NCCL returned no communicator")
         try:
             size, rank, _ = _nccl.identity(pointer, self._caller)
         except NcclError:
-            discard(pointer)
-            if self.shares:
-                parent.stall_family()
+            self.discard(pointer)
             raise
         child = Handle(pointer, size, rank, parent.device, True, self._deadline.seconds)
+        child.origin, child.has_shared = origin, self.shares
         if self._settings is None:
             child.settings, child.nonblocking = parent.settings, parent.nonblocking
         else:
@@ -88,18 +115,29 @@ def split(
     deadline = Deadline("split", timeout, parent.timeout)
     limit = _arguments.INT_MAX
     cure = "pass 0 or more, or None to join no group"
-    chosen = (
-        _NO_COLOR if color is None else _arguments.integer("split", "color", color, 0, limit, cure)
-    )
+    if color is not None:
+        chosen = _arguments.integer("split", "color", color, 0, limit, cure)
+    elif _nccl.has_defect(Defect.CRASHES_WITHOUT_COLOR):
+        chosen = _NO_COLOR - 1 - parent.rank  # which no other rank has
+    else:
+        chosen = _NO_COLOR
     order = parent.rank if key is None else _arguments.integer("split", "key", key, -limit, limit)
     if parent.grow_id is not None:
         raise Error("split: it would spoil the id that grow_id() gave; call grow() first")
     child = _Child(parent, deadline, config, "split_share")
 
     def work() -> Handle | None:
-        return child.divide(
-            lambda slot: _nccl.split(parent.pointer, chosen, order, slot, child.config)
-        )
+        child.refuse_after("split", "shrink")
+        origin, given = (child.origin("split"), chosen), 0 if color is None else child.config
+        pointer = child.divide(lambda slot: _nccl.split(parent.pointer, chosen, order, slot, given))
+        if color is not None:
+            return child.adopt(pointer, origin)
+        if pointer and (result := _nccl.destroy(pointer)) != _nccl.SUCCESS:
+            error = _nccl.error_for(result, "split")
+            _nccl.close_group()  # a failed destroy can leave NCCL's own open
+            child.discard(pointer)
+            raise error
+        return None
 
     awaited = "every rank to call split"
     return manage(parent, deadline, awaited, work, any_state=parent.revoked, discard=abort_unseen)
@@ -127,29 +165,50 @@ def shrink(
     if parent.suspended:
         parent.require_open("shrink")
     child = _Child(parent, deadline, config, "" if abort else "shrink_share")
-
-    def work() -> Handle | None:
-        # NCCL shrinks no parent that has an error or a call in progress, and a revoke ends both.
-        if _nccl.async_state(parent.pointer) != _nccl.SUCCESS:
-            if not _newer.has("ncclCommRevoke") or parent.revoked:
-                raise UnsupportedError(
-                    "shrink: NCCL has an error or a call in progress, and can only recover from "
-                    "that once, from version 2.28.7; call abort(), and create a new communicator"
-                )
-            revoke_now(parent, "shrink")
-            child.shares = False
-        return child.divide(
-            lambda slot: _newer.shrink(parent.pointer, ranks, abort, slot, child.config)
+    # After a fault, work may be stuck on the GPU, and the child's would queue behind it.
+    stops = abort or parent.refusal is not None
+    if stops and child.shares:
+        raise Error(
+            "shrink: this rank's work must be stopped, and then it cannot share resources as "
+            "shrink_share asks; pass abort=True on every rank"
         )
 
+    def first() -> None:
+        if stops:
+            return stop_work(parent, deadline)
+        with contextlib.suppress(NcclError):  # `work` deals with it
+            parent.synchronize(deadline)
+
+    def work() -> Handle:
+        if len(ranks) < parent.size - 1:
+            child.refuse_after("shrink")
+        if _nccl.async_state(parent.pointer) != _nccl.SUCCESS:
+            _revoke_for_shrink(parent)
+            child.shares = False
+        pointer = child.divide(
+            lambda slot: _newer.shrink(parent.pointer, ranks, stops, slot, child.config)
+        )
+        return child.adopt(pointer, child.origin("shrink", *ranks))
+
     awaited = f"every rank but {ranks} to call shrink with that list"
-    first = partial(stop_work, parent, "shrink") if abort or parent.refusal is not None else None
-    made = manage(
+    return manage(
         parent, deadline, awaited, work, any_state=True, discard=abort_unseen, first=first
     )
-    if made is None:
-        raise Error("shrink: NCCL returned no communicator")
-    return made
+
+
+def _revoke_for_shrink(parent: Handle) -> None:
+    """NCCL shrinks no parent that has an error or a call in progress, and a revoke ends both."""
+    if not _newer.has("ncclCommRevoke") or parent.revoked:
+        raise UnsupportedError(
+            "shrink: NCCL has an error or a call in progress, and can only recover from that "
+            f"once, from version 2.28.7; {START_AGAIN}"
+        )
+    try:
+        revoke_now(parent, "shrink")
+    except NcclError as error:  # a network's error outlives the revoke
+        raise NcclError(
+            error.code, f"{error}; NCCL cannot shrink after that, so {START_AGAIN}"
+        ) from None
 
 
 def grow_id(parent: Handle) -> bytes:
@@ -174,9 +233,11 @@ def grow(parent: Handle, size: object, config: object, timeout: Timeout) -> Hand
 
     def work() -> Handle:
         slot, uid, parent.grow_id = _nccl.Slot(), parent.grow_id, None
-        result = _newer.grow(parent.pointer, total, uid, -1, slot, child.config)
-        (pointer,), _ = await_handles("grow", result, [slot], was_ended(parent))
-        return child.adopt(pointer)
+        ended = was_ended(parent)
+        with aborting_when(lambda: child.blocks() and ended(), slot, parent.device):
+            result = _newer.grow(parent.pointer, total, uid, -1, slot, child.config)
+        (pointer,), _ = await_handles("grow", result, [slot], ended)
+        return child.adopt(pointer, child.origin("grow"))
 
     awaited = f"every rank to call grow, and the new ones Communicator.join, with size {total}"
     return manage(parent, deadline, awaited, work, discard=abort_unseen)

@@ -1,19 +1,30 @@
 """Ending handles: close, abort, and those that a failed or abandoned call leaves behind."""
 
+import atexit
+import contextlib
 import math
+import os
 import threading
 from collections.abc import Callable
+from functools import partial
 
 from . import _nccl
 from ._devices import make_current
 from ._errors import ClosedError, Error, NcclError, warn
 from ._group import refuse_inside_group
-from ._handle import Handle
+from ._handle import Handle, open_handles
+from ._interrupting import GRACE, evict, is_possible, resume_alone
 from ._native import unbind_communicator
 from ._nccl import IN_PROGRESS
 from ._waiting import Deadline, Timeout, run_on_helper, start_thread
 
-_ABORT_GRACE = 1.0
+# Closed ranks, whose handles end with that of their communicator's last rank in this process.
+_closed_early: dict[object, list[Handle]] = {}
+_unfinished_aborts: list[threading.Event] = []
+os.register_at_fork(after_in_child=_unfinished_aborts.clear)
+# A finalizer that ends one communicator must still see the work of the others.
+_open_at_exit: list[Handle] = []
+atexit.register(lambda: _open_at_exit.extend(open_handles()))
 
 
 def poll(pointer: int, caller: str, give_up: Callable[[], bool]) -> bool:
@@ -34,8 +45,8 @@ def discard(pointer: int) -> None:
         _nccl.abort(pointer)
 
 
-def discard_unfinished(handle: Handle) -> None:
-    """The children of calls that nobody waited for. NCCL must have ended those calls."""
+def _discard_unfinished(handle: Handle) -> None:
+    """The children of calls that failed. The parent points into them, so it must be freed first."""
     while handle.unfinished_slots:
         discard(handle.unfinished_slots.pop().take())
 
@@ -47,6 +58,7 @@ def abort_unseen(handle: Handle | None) -> None:
 
 def _let_go(handle: Handle) -> None:
     """For when NCCL has freed the handle."""
+    _discard_unfinished(handle)
     for registration in handle.registrations[:]:
         registration._forget()
     handle.work.forget()
@@ -66,34 +78,16 @@ def close(handle: Handle, timeout: Timeout) -> None:
         return abort(handle)
     if handle.lock.is_mine():
         raise Error("close: this thread is inside a call on the communicator; use abort()")
-
-    def destroy(abandoned: threading.Event) -> None:
-        try:
-            unbind_communicator(handle.pointer)
-            make_current(handle.device)
-            _nccl.limit_host_waits(handle.pointer, 0)
-            for registration in handle.registrations[::-1]:
-                registration._deregister("close")
-            _nccl.check(_nccl.finalize(handle.pointer), "close")
-            poll(handle.pointer, "close", abandoned.is_set)
-            _nccl.check(_nccl.destroy(handle.pointer), "close")
-        except BaseException:
-            _nccl.close_group()  # a failed destroy can leave NCCL's own open
-            handle.stall_family()
-            discard(handle.pointer)
-            raise
-        finally:
-            _let_go(handle)
-
     try:
         handle.acquire("close", deadline)
         try:
             handle.synchronize(deadline)
             if not handle.mark_closed("is closed"):
                 handle.require_open("close")
-        except BaseException:
+            _nccl.announce_host_close(handle.pointer)
+            _closed_early.setdefault(_kin(handle), []).append(handle)
+        finally:
             handle.lock.release()
-            raise
     except ClosedError:
         if handle.aborted:  # by another thread, so the work that we waited for never finished
             raise
@@ -101,46 +95,140 @@ def close(handle: Handle, timeout: Timeout) -> None:
     except NcclError:
         abort(handle)
         raise
-    handle.lock.disown()
+    if any(_kin(other) == _kin(handle) and other.rank != handle.rank for other in open_handles()):
+        return unbind_communicator(handle.pointer)
+    ranks = _closed_early.pop(_kin(handle), [])
     awaited = "the other ranks to close; all must close their communicators, in the same order"
-    return run_on_helper(destroy, deadline, _holder(handle) + awaited)
+    if _would_delay_exit():
+        start_thread(partial(_destroy, ranks, threading.Event()))
+        return None
+    return run_on_helper(partial(_destroy, ranks), deadline, _holder(handle) + awaited)
+
+
+def _kin(handle: Handle) -> object:
+    """Equal for the ranks of one communicator that can share a group."""
+    return handle.origin, handle.nonblocking
+
+
+def _destroy(ranks: list[Handle], abandoned: threading.Event) -> None:
+    """One thread must finalize the ranks in one group, or the first may wait for the others."""
+    for handle in ranks:
+        handle.lock.acquire(lambda: None)
+    alive = ranks[:]
+    try:
+        for handle in ranks:
+            unbind_communicator(handle.pointer)
+            make_current(handle.device)
+            _nccl.limit_host_waits(handle.pointer, 0)
+            for registration in handle.registrations[::-1]:
+                registration._deregister("close")
+        if len(ranks) > 1:
+            _nccl.open_group()
+        for handle in ranks:
+            _nccl.check(_nccl.finalize(handle.pointer), "close")
+        if len(ranks) > 1:
+            _nccl.check(_nccl.close_group(), "close")
+        for handle in ranks:
+            poll(handle.pointer, "close", abandoned.is_set)
+        for handle in ranks:
+            make_current(handle.device)
+            _nccl.check(_nccl.destroy(handle.pointer), "close")
+            alive.remove(handle)
+    except BaseException:
+        _nccl.close_group()  # ours, or NCCL's own, which a failed destroy can leave open
+        for handle in alive:
+            handle.stall_family()
+            discard(handle.pointer)
+        raise
+    finally:
+        for handle in ranks:
+            _let_go(handle)
 
 
 def abort(handle: Handle) -> None:
     if not handle.mark_aborted():
         return
-    _nccl.cancel_host_waits(handle.pointer)
+    for each in (*_closed_early.pop(_kin(handle), []), handle):
+        each.stall_family()
+        _abort(each)
 
-    def free(_abandoned: object = None) -> None:
+
+def _abort(handle: Handle) -> None:
+    _nccl.cancel_host_waits(handle.pointer)
+    freed = threading.Event()
+
+    def end() -> int:
+        resume_alone(handle)
+        return _nccl.abort(handle.pointer)
+
+    def free(end: Callable[[], int], _abandoned: object = None) -> None:
         try:
             unbind_communicator(handle.pointer)
             make_current(handle.device)
         finally:  # a broken CUDA context is a common reason to abort
-            result = _nccl.abort(handle.pointer)
-            discard_unfinished(handle)
+            result = end()
             _let_go(handle)
+            freed.set()
         _nccl.check(result, "abort")
 
     def free_later() -> None:
         handle.lock.acquire(lambda: None)
-        free()
+        free(end)
 
     # Threads that poll see the mark and leave. One that is inside NCCL must come out first.
-    if handle.lock.is_mine():
+    if handle.lock.is_mine() or _would_delay_exit():
         start_thread(free_later)
         return
-    grace = Deadline("abort", _ABORT_GRACE)
+    grace, way = Deadline("abort", GRACE), end
     try:
         handle.lock.acquire(lambda: grace.check("another thread"))
+        handle.lock.disown()
     except BaseException as error:
-        start_thread(free_later)
-        if not isinstance(error, TimeoutError):
-            raise
-        warn(
-            "abort: another thread is waiting inside NCCL, so the handle is freed only when it "
-            "returns; a communicator with blocking=False can always be aborted",
-            RuntimeWarning,
-        )
-        return
-    handle.lock.disown()
-    run_on_helper(free, Deadline("abort", None), _holder(handle) + "NCCL")
+        if isinstance(error, TimeoutError) and handle.in_helper and is_possible():
+            way = partial(evict, handle, partial(_nccl.abort, handle.pointer))
+        else:
+            start_thread(free_later)
+            if not isinstance(error, TimeoutError):
+                raise
+            warn(
+                "abort: another thread is waiting inside NCCL, so the handle is freed only when "
+                "it returns; a communicator with blocking=False can always be aborted",
+                RuntimeWarning,
+            )
+            return
+    with contextlib.suppress(TimeoutError):
+        run_on_helper(partial(free, way), Deadline("abort", GRACE), "NCCL")
+    _await_aborts(freed, _holder(handle) + "NCCL")
+
+
+def _await_aborts(latest: threading.Event, awaited: str) -> None:
+    """Freeing waits for all the GPU's work, some of which may only end with a later abort."""
+    deadline, pending = Deadline("abort", None), [latest]
+    while _unfinished_aborts:
+        pending.append(_unfinished_aborts.pop())
+    while not all(each.is_set() for each in pending):
+        if any(
+            not each.owned or each.work.was_captured or _is_busy(each) for each in open_handles()
+        ):
+            return _unfinished_aborts.extend(each for each in pending if not each.is_set())
+        deadline.pause(awaited)
+
+
+def _would_delay_exit() -> bool:
+    """Whether the program is ending, while another communicator's work stays on the GPU."""
+    if threading.main_thread().is_alive():
+        return False
+    grace = Deadline("exit", GRACE)
+    try:
+        while any(map(_is_busy, open_handles())):
+            grace.pause("issued work")
+    except TimeoutError:
+        return True
+    return False
+
+
+def _is_busy(handle: Handle) -> bool:
+    try:
+        return not handle.work.is_done(handle.work.seal())
+    except Error:
+        return True

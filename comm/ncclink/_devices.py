@@ -21,7 +21,12 @@ def choose_device(caller: str, device: object) -> int:
     return index
 
 
+def open_gpu(device: int) -> "_cuda.Device | None":
+    """A context takes GPU memory, so the host library only uses one that the program has made."""
+    return None if _nccl.is_host() and not _cuda.is_in_use(device) else _cuda.open_device(device)
+
+
 def make_current(device: int) -> None:
-    gpu = _cuda.open_device(device)
+    gpu = open_gpu(device)
     if gpu is not None:
         gpu.make_current()

@@ -16,6 +16,10 @@ cdef class Handle:
     cdef public object is_alive
     cdef public object settings
     cdef readonly list unfinished_slots
+    cdef public object origin
+    cdef readonly object children
+    cdef readonly set unfinished_calls
+    cdef public bint in_helper, has_shared, has_suspended
     cdef public int stops
     cdef public object grow_id
     cdef readonly list registrations

@@ -1,3 +1,4 @@
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, final
 from weakref import WeakKeyDictionary
@@ -10,6 +11,7 @@ from ._nccl import Slot
 from ._waiting import Deadline
 
 def find_handle(pointer: int) -> Handle | None: ...
+def open_handles() -> list[Handle]: ...
 
 @final
 class Handle:
@@ -33,6 +35,12 @@ class Handle:
     is_alive: Callable[[], bool] | None
     settings: dict[str, Setting] | None
     unfinished_slots: list[Slot]
+    unfinished_calls: set[str]
+    origin: object
+    children: Counter[object]
+    in_helper: bool
+    has_shared: bool
+    has_suspended: bool
     stops: int
     kept: WeakKeyDictionary[Any, Any]
     failure: str | None

@@ -6,12 +6,14 @@ from posix.unistd cimport getpid
 
 from ._nccl cimport IN_PROGRESS, SUCCESS, async_state, check
 
+import collections
 import os
 import weakref
 from functools import partial
 from warnings import warn
 
-from . import _cuda, _nccl
+from . import _nccl
+from ._devices import open_gpu
 from ._errors import ClosedError, Error, NcclError
 from ._waiting import Deadline
 
@@ -24,6 +26,10 @@ def find_handle(pointer):
     """The live handle at this address, or None."""
     handle = handles.get(pointer)
     return handle if handle is not None and not handle.is_closed() else None
+
+
+def open_handles():
+    return [handle for handle in list(handles.values()) if not handle.is_closed()]
 
 
 def _disown_after_fork():
@@ -43,10 +49,12 @@ cdef class Handle:
 
     def __init__(self, size_t pointer, int size, int rank, int device, bint owned, double timeout):
         self.size, self.rank, self.device, self.timeout = size, rank, device, timeout
-        self.gpu = _cuda.open_device(device)
+        self.gpu = open_gpu(device)
         self.work = IssuedWork(self.gpu)
         self.lock = Lock()
         self.owners, self.registrations, self.unfinished_slots = {}, [], []
+        self.origin = object()  # equal for the ranks of one communicator, where we can tell
+        self.children, self.unfinished_calls = collections.Counter(), set()
         self.compares_calls = os.environ.get("NCCLINK_CHECK", "").lower() not in OFF
         self.kept = weakref.WeakKeyDictionary()  # for each view, what lives until it closes
         stale = handles.get(pointer)
@@ -115,8 +123,7 @@ cdef class Handle:
                 self.refusal = None
 
     def shares_resources(self):
-        others = [other for other in list(handles.values()) if other is not self]
-        return any([other.lock is self.lock and not other.closed for other in others])
+        return any([other.lock is self.lock and other is not self for other in open_handles()])
 
     def mark_failed(self, error):
         if (self.refusal is None or self.suspended) and isinstance(error, NcclError):

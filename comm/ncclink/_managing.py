@@ -38,7 +38,7 @@ def manage(
 
     def locked(_abandoned: threading.Event) -> _T:
         try:
-            _stops_at_start.count = stops
+            handle.in_helper, _stops_at_start.count = True, stops
             make_current(handle.device)
             return work()
         except NcclError as error:
@@ -46,6 +46,7 @@ def manage(
                 handle.mark_failed(error)
             raise
         finally:
+            handle.in_helper = False
             handle.lock.release()
 
     if first is not None:
@@ -71,7 +72,8 @@ def manage(
 
 def was_ended(handle: Handle) -> Callable[[], bool]:
     """For `work` that polls: whether an abort, a revoke or a shrink now wants the lock."""
-    return lambda: handle.is_closed() or handle.stops != _stops_at_start.count
+    stops = _stops_at_start.count
+    return lambda: handle.is_closed() or handle.stops != stops
 
 
 def finish(handle: Handle, caller: str, result: int) -> None:

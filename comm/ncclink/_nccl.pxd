@@ -2,6 +2,7 @@ from ._call cimport DataCalls
 
 cpdef enum:
     SUCCESS = 0
+    REMOTE_ERROR = 6
     IN_PROGRESS = 7
     TIMED_OUT = 8
 
@@ -33,6 +34,7 @@ cdef struct Nccl:
     void (*set_timeout)(void*, double) noexcept nogil
     void (*cancel)(void*) noexcept nogil
     void (*stop)(void*) noexcept nogil
+    void (*retire)(void*) noexcept nogil
 
 cdef Nccl nccl
 

@@ -118,6 +118,7 @@ cdef int load() except -1:
     binder.bind_if_present(&table.set_timeout, b"ncclinkHostSetTimeout")
     binder.bind_if_present(&table.cancel, b"ncclinkHostCancel")
     binder.bind_if_present(&table.stop, b"ncclinkHostStop")
+    binder.bind_if_present(&table.retire, b"ncclinkHostRetire")
     table.is_host = binder.bind_if_present(&set_interrupt_check, b"ncclinkHostSetInterruptCheck")
     if table.is_host:
         set_interrupt_check(was_interrupted)
@@ -266,3 +267,8 @@ def cancel_host_waits(size_t comm):
 def stop_host_waits(size_t comm):
     if nccl.stop != NULL:
         nccl.stop(<void*>comm)
+
+
+def announce_host_close(size_t comm):
+    if nccl.retire != NULL:
+        nccl.retire(<void*>comm)

@@ -12,6 +12,7 @@ from ._effective import Setting, effective_settings
 from ._errors import Error, NcclError
 from ._group import refuse_inside_group
 from ._handle import Handle, find_handle
+from ._interrupting import aborting_when
 from ._nccl import IN_PROGRESS
 from ._waiting import Deadline, Timeout, run_on_helper
 
@@ -38,9 +39,12 @@ def create(
     def initialise(abandoned: threading.Event) -> Handle:
         make_current(index)
         slot = _nccl.Slot()
-        result = start(slot, size, uid, rank, copy.unsafe_get_ptr())
+        blocks = bool(settings["blocking"].value)
+        with aborting_when(lambda: blocks and abandoned.is_set(), slot, index):
+            result = start(slot, size, uid, rank, copy.unsafe_get_ptr())
         (pointer,), waited = await_handles(caller, result, [slot], abandoned.is_set)
         handle = Handle(pointer, size, rank, index, True, deadline.seconds)
+        handle.origin = uid
         apply_settings(handle, settings, waited)
         return handle
 
@@ -79,6 +83,7 @@ def create_all(devices: object, config: object, timeout: Timeout) -> list[Handle
             for rank, pointer in enumerate(pointers)
         ]
         for handle in handles:
+            handle.origin = uid
             apply_settings(handle, settings, waited)
         return handles
 

@@ -1,15 +1,20 @@
 """Revoke, suspend and resume, and the memory statistics that go with them."""
 
+import threading
+from functools import partial
 from typing import NamedTuple
 
 from . import _nccl, _newer
-from ._closing import discard_unfinished
+from ._closing import poll
+from ._devices import make_current
 from ._errors import Error, UnsupportedError
 from ._group import refuse_inside_group
 from ._handle import Handle
+from ._interrupting import GRACE, evict
 from ._managing import finish, manage
-from ._waiting import Deadline, Timeout
+from ._waiting import Deadline, Timeout, run_on_helper
 
+START_AGAIN = "call abort(), and create a new communicator"
 _SUSPEND_MEMORY = 1
 _SUSPENDABLE, _IS_SUSPENDED, _PERSISTENT, _TOTAL = range(4)
 
@@ -38,7 +43,6 @@ def revoke_now(handle: Handle, caller: str) -> None:
     if not handle.revoked:
         handle.mark_stopped(caller, revoked=True)
         finish(handle, caller, _newer.call_with_flags("ncclCommRevoke", handle.pointer, 0))
-        discard_unfinished(handle)
 
 
 def revoke(handle: Handle, timeout: Timeout) -> None:
@@ -46,28 +50,62 @@ def revoke(handle: Handle, timeout: Timeout) -> None:
     if handle.suspended:
         handle.require_open("revoke")
     if not handle.revoked:
-        work, first = (lambda: revoke_now(handle, "revoke")), (lambda: stop_work(handle, "revoke"))
+        work, first = partial(revoke_now, handle, "revoke"), partial(stop_work, handle, deadline)
         manage(handle, deadline, "NCCL to stop its work", work, any_state=True, first=first)
 
 
-def stop_work(handle: Handle, caller: str) -> None:
+def stop_work(handle: Handle, deadline: Deadline) -> None:
     """Makes other threads leave their waits, so that the lock comes free."""
     handle.stops += 1
-    handle.mark_stopped(caller)
+    handle.mark_stopped(deadline.caller)
     handle.stall_family("the work of one that shares its resources was stopped")
     _nccl.stop_host_waits(handle.pointer)
+    grace = Deadline(deadline.caller, GRACE)
+    try:
+        while handle.in_helper:
+            grace.pause("an earlier call")
+    except TimeoutError:
+        _revoke_under_helper(handle, deadline)
+
+
+def _revoke_under_helper(handle: Handle, deadline: Deadline) -> None:
+    caller = deadline.caller
+    if handle.revoked or not _newer.has("ncclCommRevoke"):
+        raise UnsupportedError(
+            f"{caller}: an earlier call is still waiting inside NCCL, which can only recover from "
+            f"that once, from version 2.28.7; {START_AGAIN}"
+        ) from None
+
+    def stop() -> None:
+        if not handle.is_closed() and not handle.revoked:
+            handle.mark_stopped(caller, revoked=True)
+            _newer.call_with_flags("ncclCommRevoke", handle.pointer, 0)
+
+    def work(_abandoned: threading.Event) -> None:
+        make_current(handle.device)
+        result = evict(handle, stop)
+        try:
+            handle.require_unclosed(caller)
+            _nccl.check(result, caller)
+            poll(handle.pointer, caller, handle.is_closed)
+        finally:
+            handle.lock.release()
+
+    run_on_helper(work, deadline, "an earlier call to leave NCCL")
 
 
 def suspend(handle: Handle, timeout: Timeout) -> None:
     deadline = _begin(handle, "suspend", "ncclCommSuspend", timeout)
-    if handle.shares_resources():
+    # NCCL goes on listing the memory of a relative that was closed, and would give it back again.
+    if handle.shares_resources() or (handle.has_shared and not _nccl.is_host()):
         raise UnsupportedError(
-            "suspend: NCCL cannot suspend communicators that share resources; create the parent "
-            "without split_share and shrink_share"
+            "suspend: NCCL cannot suspend communicators that share resources, or once did; create "
+            "the parent without split_share and shrink_share"
         )
     handle.synchronize(deadline)
 
     def work() -> None:
+        handle.has_suspended = True
         result = _newer.call_with_flags("ncclCommSuspend", handle.pointer, _SUSPEND_MEMORY)
         finish(handle, "suspend", result)
         handle.mark_suspended(True)

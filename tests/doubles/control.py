@@ -19,6 +19,7 @@ class Cuda:
     compute_major = _variable(ctypes.c_int, "standin_compute_major")
     events_created = _variable(ctypes.c_long, "standin_events_created")
     forbidden_in_capture = _variable(ctypes.c_long, "standin_forbidden_in_capture")
+    open_devices = _variable(ctypes.c_int, "standin_open_devices")
     stream_waits = _variable(ctypes.c_long, "standin_stream_waits")
 
     def __init__(self):
@@ -78,6 +79,7 @@ class Unkind:
     __slots__ = ("cuda", "library")
     peer_absent = _variable(ctypes.c_int, "unkind_peer_absent")
     peer_dead = _variable(ctypes.c_int, "unkind_peer_dead")
+    survivor_absent = _variable(ctypes.c_int, "unkind_survivor_absent")
     graph_alive = _variable(ctypes.c_int, "unkind_graph_alive")
     _calls_until_failure = _variable(ctypes.c_int, "unkind_calls_until_failure")
     async_error = _variable(ctypes.c_int, "unkind_async_error")
@@ -126,6 +128,12 @@ class Unkind:
 
     def endings(self):
         return [(call.name, call.comm) for call in self.calls("Destroy", "Abort")]
+
+    def await_no_handles(self):
+        deadline = time.monotonic() + 20
+        while self.library.unkind_live_handles():
+            assert time.monotonic() < deadline, f"a handle was leaked: {self.names()}"
+            time.sleep(0.005)
 
     def await_call(self, name, count=1):
         deadline = time.monotonic() + 20

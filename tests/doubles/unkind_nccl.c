@@ -17,10 +17,13 @@ int cudaSetDevice(int device);
 int cudaMalloc(void **memory, size_t size), cudaFree(void *memory);
 void standin_stall(void *stream), standin_complete_all(void);
 int standin_is_capturing(void *stream);
+int cudaEventCreateWithFlags(void **event), cudaEventRecord(void *event, void *stream);
+int cudaEventQuery(void *event);
 
 /* Tests set these. */
 _Atomic int unkind_peer_absent; /* init, split, destroy and collectives wait inside NCCL */
 _Atomic int unkind_peer_dead;   /* collectives succeed, and their stream never completes */
+_Atomic int unkind_survivor_absent; /* a shrink waits, and then leaves its message behind */
 _Atomic int unkind_graph_alive; /* a capture sets it; finalize and abort then wait for it */
 _Atomic int unkind_calls_until_failure; /* that call fails, whichever it is */
 _Atomic int unkind_async_error;
@@ -33,6 +36,15 @@ struct ncclComm {
     int alive, size, rank, device, blocking, sticky, finalized, shares, has_net_name;
     int revoked, suspended, captured, whole, registrations, reductions;
     _Atomic int users, polls_left;
+    _Atomic int stopping;      /* NCCL's abort flag */
+    _Atomic int finalizing;
+    uint64_t origin;           /* the same for all the ranks of a communicator */
+    int children, has_shared, has_id;
+    enum { NOTHING, SPLIT, SHRINK } dividing, left_unfinished;
+    int never_ends;            /* the call in progress has met what an unfinished one left */
+    ncclComm_t linked, grows;  /* the child whose flag it sets too; the parent that it waits on */
+    int link_dangles;
+    void *stuck;               /* an event behind work that waits for a dead peer */
     int has_launch;
     float factors[8];
     void *stream;
@@ -44,7 +56,12 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char log_text[1 << 22], last_error[256];
 static size_t log_length;
 static _Atomic int open_groups; /* in all threads */
-static _Thread_local struct { int depth, stray, error, count; ncclComm_t comms[256]; } group;
+static _Atomic int leaks;
+static _Thread_local struct {
+    int depth, stray, error, count, endings;
+    ncclComm_t comms[256];
+    struct { int (*finish)(ncclComm_t); ncclComm_t comm; } ending[64];
+} group;
 
 const char *unkind_log(void) { return log_text; }
 static int open_group(void) {
@@ -55,7 +72,7 @@ static int open_group(void) {
 int unkind_open_groups(void) { return open_groups; }
 
 int unkind_live_handles(void) {
-    int count = 0;
+    int count = leaks;
     for (int i = 0; i < 64; i++) count += pool[i].alive;
     return count;
 }
@@ -104,16 +121,52 @@ static void use_idle(ncclComm_t comm, const char *name) {
 }
 
 /* The ranks that a shrink has kept are all alive. */
-static int misses_peer(ncclComm_t comm) { return unkind_peer_absent && comm->size > 1 && !comm->whole; }
+static int misses_peer(ncclComm_t comm) {
+    if (comm->never_ends || (comm->dividing == SHRINK && unkind_survivor_absent)) return 1;
+    return unkind_peer_absent && comm->size > 1 && !comm->whole;
+}
 
 static void wait_for_graphs(ncclComm_t comm) {
     while (comm->captured && unkind_graph_alive) usleep(1000);
 }
 
-static void wait_for_peer(ncclComm_t comm) {
+/* A member's grow waits on the parent's sockets, which only heed the parent's flag. */
+static int is_held_by_parent(ncclComm_t comm) {
+    if (!comm->grows || !misses_peer(comm)) return 0;
+    use(comm->grows, "Grow");
+    return !comm->grows->stopping;
+}
+
+static int wait_for_peer(ncclComm_t comm) {
     comm->users++;
-    while (misses_peer(comm)) usleep(1000);
+    while (misses_peer(comm) && (!comm->stopping || is_held_by_parent(comm))) usleep(1000);
+    int result = misses_peer(comm) && comm->stopping ? ncclInternalError : ncclSuccess;
     comm->users--;
+    return result;
+}
+
+static void raise_flag(ncclComm_t comm, const char *name) {
+    forbid(comm->link_dangles, name, "it writes to the flag of a failed child, which was freed");
+    comm->stopping = 1;
+}
+
+/* Freeing memory waits for every kernel on the device. */
+static int release(ncclComm_t comm) {
+    for (ncclComm_t other = pool; other < pool + 64; other++) {
+        while (other->alive && other->device == comm->device && !other->stopping && other->stuck &&
+               other != comm && cudaEventQuery(other->stuck))
+            usleep(1000);
+        if (other->alive && other->linked == comm) other->link_dangles = 1;
+    }
+    leaks += comm->suspended;
+    return comm->alive = 0, ncclSuccess;
+}
+
+/* In a group, what ends a communicator runs at the group's end. */
+static int now_or_at_group_end(int (*finish)(ncclComm_t), ncclComm_t comm) {
+    if (!group.depth || (version() < 22203 && comm->stopping)) return finish(comm);
+    group.ending[group.endings].finish = finish;
+    return group.ending[group.endings++].comm = comm, ncclSuccess;
 }
 
 /* The lowest free address is taken, so addresses are reused at once. */
@@ -138,14 +191,29 @@ static const char *hex(const void *data, size_t size, char *text) {
     return text;
 }
 
+/* For a call that was cut short. A split or a shrink still stores its child. */
+static void abandon(ncclComm_t comm) {
+    if (comm->slot) *comm->slot = comm->child;
+    forbid(comm->dividing && !comm->child, "Split", "a failure without a color writes through NULL");
+    if (comm->dividing) comm->left_unfinished = comm->dividing;
+    comm->slot = NULL, comm->dividing = NOTHING;
+    comm->polls_left = comm->has_launch = comm->never_ends = 0;
+}
+
 static void complete(ncclComm_t comm) {
     int before;
     if (comm->slot) *comm->slot = comm->child;
+    if (comm->dividing && comm->child) comm->linked = NULL;
+    comm->dividing = NOTHING, comm->grows = NULL;
     if (comm->has_launch) {
         record("launch comm=%p stream=%p", (void *)comm, comm->stream);
         cudaGetDevice(&before);
         if (before != comm->device) cudaSetDevice(comm->device);
-        if (unkind_peer_dead && !comm->whole) standin_stall(comm->stream);
+        if (unkind_peer_dead && !comm->whole) {
+            standin_stall(comm->stream);
+            if (!comm->stuck) cudaEventCreateWithFlags(&comm->stuck);
+            cudaEventRecord(comm->stuck, comm->stream);
+        }
         if (before != comm->device) cudaSetDevice(before);
     }
     comm->slot = NULL;
@@ -157,9 +225,22 @@ static int start(ncclComm_t comm) {
         comm->polls_left = 3;
         return ncclInProgress;
     }
-    wait_for_peer(comm);
-    complete(comm);
-    return ncclSuccess;
+    int result = wait_for_peer(comm);
+    (result ? abandon : complete)(comm);
+    return result;
+}
+
+/* Split, shrink and grow report success even while they run. */
+static int start_quietly(ncclComm_t comm) {
+    int result = start(comm);
+    return result == ncclInProgress ? ncclSuccess : result;
+}
+
+static void link_child(ncclComm_t comm, int shares, uint64_t occasion) {
+    if (!comm->child) return;
+    comm->child->origin = comm->origin * 1000003 + occasion;
+    comm->has_shared |= shares, comm->child->has_shared = shares;
+    comm->linked = shares ? NULL : comm->child, comm->link_dangles = 0;
 }
 
 int ncclGetVersion(int *out) { return *out = version(), ncclSuccess; }
@@ -183,6 +264,7 @@ int ncclCommInitRankConfig(ncclComm_t *out, int size, ncclUniqueId id, int rank,
     record("Init comm=%p size=%d rank=%d device=%d uid=x%s config=x%s", (void *)comm, size, rank,
            comm->device, hex(&id, sizeof id, id_text),
            hex(config, config ? config->size : 0, config_text));
+    for (size_t i = 0; i < sizeof id; i++) comm->origin = comm->origin * 131 + id.internal[i];
     int failure = injected("Init");
     if (failure) return group.stray = open_group(), failure; /* and a handle */
     return start(comm);
@@ -209,10 +291,12 @@ int ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *out, ncclConf
     if (comm->child && !config) comm->child->blocking = comm->blocking;
     record("Split comm=%p color=%d key=%d child=0x%lx config=x%s", (void *)comm, color, key,
            (unsigned long)comm->child, hex(config, config ? config->size : 0, text));
+    link_child(comm, comm->shares && !comm->revoked, ++comm->children * 1009ul + color);
     int failure = injected("Split");
+    forbid(failure && !comm->child, "Split", "a failure without a color writes through NULL");
     if (failure) return *out = comm->child, failure;
-    comm->slot = out;
-    return start(comm), ncclSuccess; /* success even while it runs */
+    comm->slot = out, comm->dividing = SPLIT, comm->never_ends = comm->left_unfinished;
+    return start_quietly(comm);
 }
 
 int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
@@ -230,6 +314,12 @@ int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
     }
 QUERY(CommCount, size) QUERY(CommUserRank, rank) QUERY(CommCuDevice, device)
 
+static int finalize(ncclComm_t comm) {
+    for (ncclComm_t other = pool; version() >= 23100 && other < pool + 64; other++)
+        while (other->alive && other->origin == comm->origin && !other->finalizing) usleep(1000);
+    return comm->blocking ? ncclSuccess : start(comm);
+}
+
 int ncclCommFinalize(ncclComm_t comm) {
     use_idle(comm, "Finalize");
     record("Finalize comm=%p", (void *)comm);
@@ -237,7 +327,8 @@ int ncclCommFinalize(ncclComm_t comm) {
     forbid(comm->suspended, "Finalize", "the communicator is suspended");
     wait_for_graphs(comm);
     int failure = injected("Finalize");
-    return failure ? failure : comm->blocking ? ncclSuccess : start(comm);
+    comm->finalizing = 1;
+    return failure ? failure : now_or_at_group_end(finalize, comm);
 }
 
 int ncclCommDestroy(ncclComm_t comm) {
@@ -246,17 +337,24 @@ int ncclCommDestroy(ncclComm_t comm) {
     int failure = comm->sticky ? comm->sticky : injected("Destroy");
     if (failure) return group.stray = open_group(), failure; /* frees nothing */
     wait_for_peer(comm);
-    return comm->alive = 0, ncclSuccess;
+    return release(comm);
+}
+
+static int finish_abort(ncclComm_t comm) {
+    use(comm, "Abort");
+    forbid(comm->users, "Abort", "another thread is inside NCCL on this communicator");
+    wait_for_graphs(comm);
+    abandon(comm);
+    return release(comm);
 }
 
 int ncclCommAbort(ncclComm_t comm) {
     use(comm, "Abort");
-    forbid(comm->users, "Abort", "another thread is inside NCCL on this communicator");
     forbid(group.stray, "Abort", "a failed call left its group open, so this would only be queued");
     record("Abort comm=%p", (void *)comm);
-    wait_for_graphs(comm);
-    if (comm->slot) *comm->slot = comm->child;
-    return comm->alive = 0, ncclSuccess;
+    raise_flag(comm, "Abort");
+    while (comm->polls_left && is_held_by_parent(comm)) usleep(1000);
+    return now_or_at_group_end(finish_abort, comm);
 }
 
 int ncclGroupStart(void) { return record("GroupStart"), open_group(), ncclSuccess; }
@@ -276,7 +374,9 @@ int ncclGroupEnd(void) {
         if (error) comm->has_launch = 0;
         else result = start(comm);
     }
-    group.count = group.error = group.stray = 0;
+    for (int i = 0; i < group.endings && !error; i++)
+        result = group.ending[i].finish(group.ending[i].comm);
+    group.count = group.endings = group.error = group.stray = 0;
     return result;
 }
 
@@ -346,4 +446,4 @@ int ncclSignal(int peer, int index, int context, unsigned flags, ON) {
 #define ABSENT(name) \
     int name(void) { return record(#name), ncclInvalidUsage; }
 #include "absent.h"
-ABSENT(ncclCommInitAll) ABSENT(ncclWinGetUserPtr)
+ABSENT(ncclCommInitAll) ABSENT(ncclCommQueryProperties) ABSENT(ncclWinGetUserPtr)

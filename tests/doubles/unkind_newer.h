@@ -15,23 +15,26 @@ int ncclCommShrink(ncclComm_t comm, int *ranks, int count, ncclComm_t *out, nccl
                    int flags) {
     int rank = comm->rank;
     BEGIN("Shrink", 22703, comm, flags);
-    if (comm->sticky) return comm->sticky;
+    if (comm->sticky || unkind_async_error) return comm->sticky ? comm->sticky : unkind_async_error;
     for (int i = 0; i < count; i++) {
         forbid(ranks[i] < 0 || ranks[i] >= comm->size || ranks[i] == comm->rank, "Shrink", "bad rank");
         forbid(i && ranks[i] == ranks[i - 1], "Shrink", "a rank is listed twice");
         rank -= ranks[i] < comm->rank;
     }
-    if (flags) standin_complete_all();
+    if (flags) raise_flag(comm, "Shrink"), standin_complete_all(), comm->stopping = 0;
     *out = NULL;
     comm->child = new_comm(comm->size - count, rank, config);
     if (!config) comm->child->blocking = comm->blocking;
     comm->whole = comm->child->whole = 1;
-    comm->slot = out;
-    return start(comm), ncclSuccess;
+    link_child(comm, 0, ++comm->children);
+    comm->slot = out, comm->dividing = SHRINK;
+    comm->never_ends = comm->left_unfinished == SHRINK && comm->child->size > 1;
+    return start_quietly(comm);
 }
 
 int ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id) {
     BEGIN("CommGetUniqueId", 22902, comm, 0);
+    comm->has_id = 1;
     return memset(id, 7, sizeof *id), ncclSuccess;
 }
 
@@ -39,26 +42,40 @@ int ncclCommGrow(ncclComm_t comm, int size, ncclUniqueId *id, int rank, ncclComm
                  ncclConfig_t *config) {
     BEGIN("Grow", 22902, comm, id != NULL);
     forbid(comm ? rank != -1 || size <= comm->size : !id || rank < 0, "Grow", "bad arguments");
-    *out = new_comm(size, comm ? comm->rank : rank, config);
-    if (comm && !config) (*out)->blocking = comm->blocking;
-    return start(*out), ncclSuccess;
+    /* The first and the last rank wait for the id inside the call, in either mode. */
+    if (comm && !comm->has_id && (comm->rank == 0 || comm->rank == comm->size - 1))
+        for (int failure = wait_for_peer(comm); failure;) return failure;
+    ncclComm_t grown = new_comm(size, comm ? comm->rank : rank, config);
+    if (comm && !config) grown->blocking = comm->blocking;
+    grown->grows = comm;
+    grown->origin = comm ? comm->origin * 1000003 + ++comm->children : (uintptr_t)grown;
+    return *out = grown, start_quietly(grown);
+}
+
+static int finish_revoke(ncclComm_t comm) {
+    forbid(comm->users, "Revoke", "another thread is inside NCCL on this communicator");
+    abandon(comm);
+    standin_complete_all();
+    comm->sticky = comm->stopping = 0, comm->whole = 1;
+    return start(comm);
 }
 
 int ncclCommRevoke(ncclComm_t comm, int flags) {
     use(comm, "Revoke");
     forbid(comm->finalized, "Revoke", "called twice, or after finalize");
-    comm->polls_left = comm->has_launch = comm->sticky = 0;
-    complete(comm); /* a split that was running leaves its child */
-    BEGIN("Revoke", 22807, comm, flags);
-    standin_complete_all();
-    comm->revoked = comm->finalized = comm->whole = 1;
-    return start(comm);
+    forbid(version() < 22807, "Revoke", "this version does not have the function");
+    record("Revoke comm=%p number=%d", (void *)comm, flags);
+    for (int failure = injected("Revoke"); failure;) return failure;
+    comm->revoked = comm->finalized = 1;
+    raise_flag(comm, "Revoke");
+    return now_or_at_group_end(finish_revoke, comm);
 }
 
 static int set_suspended(const char *name, ncclComm_t comm, int suspended) {
     BEGIN(name, 22907, comm, 0);
     forbid(comm->suspended == suspended, name, "it is in that state already");
-    comm->suspended = suspended;
+    if (comm->has_shared) return ncclUnhandledCudaError; /* it lists memory that a child freed */
+    comm->suspended = suspended; /* resume restores this rank's memory before it waits */
     return start(comm);
 }
 

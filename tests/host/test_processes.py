@@ -13,9 +13,9 @@ import pytest
 
 import ncclink
 from ncclink import Communicator, Config
-from tests.doubles.control import InterfaceArray
+from tests.doubles.control import Cuda, InterfaceArray
 from tests.host.api import OK, through_c
-from tests.support.processes import HOST, gpu_environment, on_ranks
+from tests.support.processes import HOST, STANDIN, gpu_environment, on_ranks
 from tests.support.timing import await_file, in_thread, raises_on_ctrl_c
 
 both_modes = pytest.mark.parametrize("blocking", [True, False])
@@ -203,3 +203,14 @@ def test_a_nonblocking_init_advances_while_the_main_thread_holds_the_gil(api):
         api.wait("waiting")
         time.sleep(0.3)
         assert api.init(uid=uid)[0] == OK and not api.was_signalled("woke")
+
+
+@on_ranks(2, (STANDIN,))
+def test_it_opens_no_gpu_that_the_program_does_not_use(rank):
+    cuda = Cuda()
+    cuda.open_devices = 0
+    with ncclink.init() as comm, comm.split(0) as child:
+        assert child.all_reduce(np.ones(1)).item() == 2 and child.device == rank
+        comm.split(0).abort()
+        comm.register(ncclink.empty(4))
+    assert cuda.open_devices == 0

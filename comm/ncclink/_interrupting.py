@@ -1,0 +1,87 @@
+"""Ends a call that waits inside NCCL, with no help from the peers.
+
+In a group, an abort or a revoke raises NCCL's abort flag at once, but frees nothing until the
+group ends. In between, a thread that waits on the communicator sees the flag and returns.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+from . import _nccl, _newer
+from ._call import Defect
+from ._devices import make_current
+from ._errors import NcclError
+from ._handle import Handle
+from ._waiting import SLICE, start_thread
+
+GRACE = 1.0  # the seconds in which a thread that only polls will have left
+_GROUPS_ABORTS = 22203
+_IS_SUSPENDED = 1
+
+
+def is_possible() -> bool:
+    return _nccl.version() >= _GROUPS_ABORTS
+
+
+def evict(handle: Handle, stop: Callable[[], object]) -> int:
+    """Takes the lock from a helper that is inside NCCL. `stop` aborts or revokes the handle."""
+    stops = [stop]
+
+    def stop_once() -> None:
+        if stops:
+            stops.pop()()
+
+    _nccl.open_group()
+    handle.lock.acquire(stop_once)  # we queue first, so that nobody frees the handle before us
+    stop_once()
+    return _nccl.close_group()
+
+
+@contextlib.contextmanager
+def aborting_when(give_up: Callable[[], bool], slot: _nccl.Slot, device: int) -> Iterator[None]:
+    """For a blocking call that stores a new handle, and then waits. An abort empties the slot."""
+    returned, turn = threading.Event(), threading.Lock()
+
+    def watch() -> None:
+        while not returned.wait(SLICE):
+            with turn:
+                if not returned.is_set() and give_up() and slot.peek():
+                    make_current(device)
+                    _nccl.open_group()
+                    _nccl.abort(slot.peek())
+                    returned.wait()
+                    slot.take()
+                    _nccl.close_group()
+
+    if is_possible():
+        start_thread(watch)
+    try:
+        yield
+    finally:
+        returned.set()
+        with turn:  # waits for an abort that has begun
+            pass
+
+
+def resume_alone(handle: Handle) -> None:
+    """Before an abort. A resume maps this rank's memory again first, and only then waits."""
+    if not handle.has_suspended or not _nccl.has_defect(Defect.LEAKS_IF_SUSPENDED):
+        return
+    if _nccl.async_state(handle.pointer) != _nccl.SUCCESS:
+        return
+
+    def resume() -> None:
+        make_current(handle.device)
+        _newer.call_with_flags("ncclCommResume", handle.pointer, 0)
+
+    with contextlib.suppress(NcclError):
+        if not _newer.memory_statistic("abort", handle.pointer, _IS_SUSPENDED):
+            return
+        if handle.nonblocking:
+            return resume()  # the abort ends its wait
+        _nccl.open_group()
+        stopped = _newer.call_with_flags("ncclCommRevoke", handle.pointer, 0) == _nccl.SUCCESS
+        if stopped and (outside_the_group := start_thread(resume)):
+            outside_the_group.join()
+        _nccl.close_group()

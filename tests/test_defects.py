@@ -64,3 +64,19 @@ def test_so_does_a_communicator_lent_to_cupy_or_nccl4py(nccl):
             for call in (lent.allreduce, partial(lent.reduce, root=0), lent.reduce_scatter):
                 assert_scales(nccl, partial(call, op=op), factor, COUNTS[1:])
         lent.destroy()
+
+
+@on_unkind(22809)
+def test_so_do_the_operators_even_on_torchs_own_group(nccl):
+    import torch
+    import torch.distributed as dist
+
+    from ncclink import ops
+
+    dist.init_process_group("nccl")
+    x = torch.ones(4097).cuda()
+    with nccl.create(1) as comm:
+        for group in (comm, dist.group.WORLD):
+            assert torch.equal(ops.reduce_scatter(x, group, op="avg").cpu(), torch.ones(4097))
+    assert [call.op for call in nccl.calls("ReduceScatter")] == [0, 0]
+    dist.destroy_process_group()

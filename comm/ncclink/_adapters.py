@@ -24,7 +24,8 @@ class Loan(NamedTuple):
     """An adapter's answer to `lend_handle`."""
 
     address: int
-    is_alive: Callable[[], bool] | None = None  # None where the handle knows its real owner
+    # None where the handle knows its real owner. A str says why a live one cannot be used now.
+    is_alive: Callable[[], bool | str] | None = None
     nonblocking: bool = False
     timeout: Timeout = None
 

@@ -32,7 +32,7 @@ class Handle:
     gpu: Device | None
     work: IssuedWork
     lock: Lock
-    is_alive: Callable[[], bool] | None
+    is_alive: Callable[[], bool | str] | None
     settings: dict[str, Setting] | None
     unfinished_slots: list[Slot]
     unfinished_calls: set[str]

@@ -138,8 +138,9 @@ cdef class Handle:
         return self.closed
 
     cpdef int require_open(self, str caller) except -1:
-        if self.is_alive is not None and self.is_alive() is not True:
-            self.is_closed()
+        if self.is_alive is not None and (answer := self.is_alive()) is not True:
+            if not self.is_closed() and isinstance(answer, str):
+                raise Error(f"{caller}: {answer}")
         if self.refusal is not None:
             make_error, reason = self.refusal
             raise make_error(f"{caller}: {reason}")

@@ -19,4 +19,10 @@ def lend_handle(obj: Any) -> Loan | None:
         )
     require_same_nccl("borrow", "vLLM", _linker.provider(obj.nccl.lib._handle, "ncclAllReduce"))
     handle = obj.comm
-    return Loan(_arguments.address("borrow", handle), lambda: obj.available and obj.comm is handle)
+
+    def is_alive() -> bool | str:
+        if not obj.available or obj.comm is not handle:
+            return False
+        return "vLLM has suspended the communicator" if getattr(obj, "_suspended", False) else True
+
+    return Loan(_arguments.address("borrow", handle), is_alive)

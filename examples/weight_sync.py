@@ -1,6 +1,6 @@
 """A trainer pushes its weights to two inference workers, which have a torch world of their own.
 
-On GPUs:      python weight_sync.py
+On 3 GPUs:    python weight_sync.py
 Without any:  ncclink host python weight_sync.py
 """
 

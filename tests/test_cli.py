@@ -6,7 +6,7 @@ import pytest
 
 from ncclink import _demo
 from ncclink._locate import HOST_LIBRARY
-from tests.support.processes import LOOPBACK, TIMEOUT, gpu_environment, python
+from tests.support.processes import LOOPBACK, TIMEOUT, gpu_environment, on_unkind_library, python
 
 
 def ncclink_command(*arguments, **env):
@@ -27,8 +27,16 @@ def test_the_demo_says_that_it_uses_the_host_library_and_checks_its_sums():
 
 @pytest.mark.gpu
 def test_the_demo_uses_real_nccl_on_a_gpu():
-    result = ncclink_command("demo", **gpu_environment(1))
-    assert result.returncode == 0 and result.stdout.startswith("Using NCCL"), result.stderr
+    result = ncclink_command("demo", **gpu_environment())
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.startswith("Using NCCL") and "with 2 rank(s)" in result.stdout
+
+
+def test_the_demo_puts_two_ranks_on_a_lone_gpu_and_says_how():
+    """Only that far, since CuPy cannot allocate on the CUDA stand-in."""
+    program = "from ncclink import _demo; assert _demo._choose_engine() == (2, 1)"
+    said = python(program, env=on_unkind_library() | {"STANDIN_GPUS": "1"}).stdout
+    assert "2 rank(s) on 1 GPU(s)" in said and "NCCL_HOSTID" in said
 
 
 def test_the_demo_fails_on_a_wrong_result(monkeypatch, capsys):

@@ -151,10 +151,12 @@ def test_a_file_as_editors_and_shells_write_it_is_explained(tmp_path, monkeypatc
     }
 
 
-def test_the_check_takes_the_path_for_gpus_where_there_are_any(broken_packages):
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_the_check_takes_the_path_for_gpus_where_there_are_any(broken_packages, gpus):
     env = doubles.cuda_environment() | {"NCCLINK_LIBRARY": doubles.disguised_host_library()}
-    done = doctor("--check", env=broken_packages | env)
-    assert done.returncode == 0 and "with 2 rank(s) on 2 GPU(s)" in done.stdout
+    done = doctor("--check", env=broken_packages | env | {"STANDIN_GPUS": str(gpus)})
+    assert done.returncode == 0 and f"with 2 rank(s) on {gpus} GPU(s)" in done.stdout
+    assert ("NCCL_HOSTID" in done.stdout) == (gpus == 1)
     assert "ok      stream order" in done.stdout
     assert "skipped sharing with torch: it crashed with SIGABRT" in done.stdout
 
@@ -189,5 +191,8 @@ def test_the_check_runs_under_torchrun():
 
 @pytest.mark.gpu
 def test_the_check_passes_on_real_gpus():
-    check = json.loads(doctor("--check", "--json", env=gpu_environment(1)).stdout)["check"]
-    assert "GPU(s)" in check["engine"] and set(results(check).values()) == {"ok"}
+    done = doctor("--check", "--json", env=gpu_environment())
+    check = json.loads(done.stdout)["check"]
+    assert "GPU(s)" in check["engine"] and "with 1 rank" not in check["engine"]
+    others = {step["detail"] for step in check["steps"] if step["result"] != "ok"}
+    assert others <= {"it is not installed"}, done.stderr

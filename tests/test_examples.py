@@ -3,14 +3,7 @@ import runpy
 import pytest
 
 from tests.doubles import ROOT
-from tests.support.processes import (
-    GPU_TORCH,
-    HOST,
-    gpu_environment,
-    on_host_library,
-    on_ranks,
-    python,
-)
+from tests.support.processes import GPU_TORCH, HOST, on_host_library, on_ranks, python
 
 STARTS_ITS_OWN_RANKS = ROOT / "examples" / "weight_sync.py"
 EXAMPLES = sorted({*(ROOT / "examples").glob("*.py")} - {STARTS_ITS_OWN_RANKS})
@@ -23,8 +16,12 @@ def test_an_example_runs_and_passes_its_own_checks(path):
     runpy.run_path(str(path), run_name="__main__")
 
 
-@pytest.mark.parametrize("engine", [HOST, pytest.param(GPU_TORCH, marks=pytest.mark.gpu)])
-def test_the_weight_sync_examples_processes_agree_after_each_sync(engine):
-    env = on_host_library() if engine == HOST else gpu_environment(3)
+def test_the_weight_sync_examples_processes_agree_after_each_sync():
     start = f"import os, sys; os.execv(sys.executable, [sys.executable, '{STARTS_ITS_OWN_RANKS}'])"
-    assert python(start, env=env).stdout.count("all 3 processes answer") == 3
+    assert python(start, env=on_host_library()).stdout.count("all 3 processes answer") == 3
+
+
+@on_ranks(3, (GPU_TORCH,))
+def test_the_weight_sync_example_passes_its_own_checks_on_any_number_of_gpus(rank, tmp_path):
+    """By itself it needs three, so here its ranks are started for it."""
+    runpy.run_path(str(STARTS_ITS_OWN_RANKS))["run"](rank, str(tmp_path))

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import ncclink
+from ncclink._placement import Placement
+from ncclink._ranks import run_on_gpus
 from tests.support.timing import await_file
 
 
@@ -25,6 +27,15 @@ def test_a_function_without_arguments_gets_a_launchers_environment():
             return comm.rank, comm.size, os.environ["EXTRA"], ncclink.library_info().is_host
 
     assert ncclink.testing.run(body, env={"EXTRA": "x"}) == [(0, 2, "x", True), (1, 2, "x", True)]
+
+
+def test_ranks_look_like_separate_machines_only_where_they_share_a_gpu():
+    def body():
+        return [os.environ.get(n) for n in ("LOCAL_RANK", "NCCL_HOSTID", "NCCL_SOCKET_IFNAME")]
+
+    assert run_on_gpus(body, Placement(2, 2), 60) == [["0", None, None], ["1", None, None]]
+    devices, hosts, interfaces = zip(*run_on_gpus(body, Placement(3, 2), 60), strict=True)
+    assert devices == ("0", "1", "0") and len(set(hosts)) == 3 and set(interfaces) == {"lo"}
 
 
 def test_a_parameter_with_a_default_keeps_it():

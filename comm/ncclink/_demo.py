@@ -9,9 +9,11 @@ from typing import Any
 import ncclink
 
 from . import _cuda, testing
+from ._placement import Placement
+from ._ranks import run_on_gpus
 
 _VALUES = (1.0, 2.0, 3.0, 4.0)
-_ALLOWS_SHARED_GPU = (2, 30, 3)
+_RANKS, _TIMEOUT = 2, 300
 
 
 def _allocate(values: list[float], on_gpu: bool) -> tuple[Any, Any, Any]:
@@ -62,22 +64,18 @@ def _one_rank(on_gpu: bool, with_torch: bool) -> dict[str, Any]:
     return report
 
 
-def _choose_engine() -> tuple[bool, int, dict[str, str]]:
-    """Says what will run, and returns (on GPUs, ranks, extra environment)."""
+def _choose_engine() -> Placement | None:
+    """Says what will run. None stands for the host library."""
     chosen = os.environ.get("NCCLINK_LIBRARY", "")
     gpus = 0 if chosen == "host" else _cuda.device_count()
     if not gpus:
         reason = "NCCLINK_LIBRARY=host" if chosen == "host" else "No GPU found"
         print(f"{reason}: using ncclink's host library in place of NCCL.")
-        return False, 2, {}
-    library = ncclink.library_info()
-    print(f"Using NCCL {'.'.join(map(str, library.version))} at {library.path}, on {gpus} GPU(s).")
-    if gpus > 1:
-        return True, 2, {}
-    if library.version >= _ALLOWS_SHARED_GPU:
-        return True, 2, {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
-    print("This NCCL allows one rank on each GPU, so one rank runs.")
-    return True, 1, {}
+        return None
+    library, placement = ncclink.library_info(), Placement(_RANKS, gpus)
+    version = ".".join(map(str, library.version))
+    print(f"Using NCCL {version} at {library.path}, with {placement}.", flush=True)
+    return placement
 
 
 def _show_and_check(reports: list[dict[str, Any]], with_torch: bool) -> bool:
@@ -100,11 +98,13 @@ def _show_and_check(reports: list[dict[str, Any]], with_torch: bool) -> bool:
 
 def main() -> int:
     importlib.import_module("ncclink.cupy")  # says what to install, before any rank starts
-    on_gpu, ranks, environment = _choose_engine()
+    placement = _choose_engine()
     with_torch = importlib.util.find_spec("torch") is not None
     if not with_torch:
         print("torch is not installed, so its step is left out.")
-    reports = testing.run(
-        partial(_one_rank, on_gpu, with_torch), ranks, 300, host=not on_gpu, env=environment
-    )
+    work = partial(_one_rank, placement is not None, with_torch)
+    if placement is None:
+        reports = testing.run(work, _RANKS, _TIMEOUT, host=True)
+    else:
+        reports = run_on_gpus(work, placement, _TIMEOUT)
     return 0 if _show_and_check(reports, with_torch) else 1

@@ -1,5 +1,6 @@
 """Starts and watches the processes of `testing.run`."""
 
+import os
 import pickle
 import signal
 import socket
@@ -15,6 +16,7 @@ import cloudpickle
 
 from ._errors import Error
 from ._init import LAUNCHER_VARIABLES
+from ._placement import Placement
 from ._waiting import Deadline
 
 _GRACE = 0.5  # after one rank fails, the cause may still be on its way from another
@@ -33,8 +35,23 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
+def run_on_gpus(
+    fn: Callable[..., Any],
+    placement: Placement,
+    timeout: float,
+    env: Mapping[str, str] | None = None,
+) -> list[Any]:
+    """As `testing.run` with `host=False`, but there may be more ranks than GPUs."""
+    environment, deadline = {**os.environ, **(env or {})}, Deadline("testing.run", timeout)
+    return run_ranks(fn, placement.ranks, environment, deadline, placement.environment)
+
+
 def run_ranks(
-    fn: Callable[..., Any], count: int, environment: Mapping[str, str], deadline: Deadline
+    fn: Callable[..., Any],
+    count: int,
+    environment: Mapping[str, str],
+    deadline: Deadline,
+    only_for: Callable[[int], dict[str, str]] = lambda _rank: {},
 ) -> list[Any]:
     shared = {
         name: value
@@ -50,7 +67,7 @@ def run_ranks(
         processes: list[subprocess.Popen[bytes]] = []
         try:
             for rank in range(count):
-                own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+                own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | only_for(rank)
                 processes.append(subprocess.Popen(command, env=own, stdin=subprocess.DEVNULL))
             _watch(processes, folder, deadline)
         finally:

@@ -11,16 +11,19 @@ import pytest
 
 import ncclink
 from ncclink._locate import host_environment
+from ncclink._placement import Placement
+from ncclink._ranks import run_on_gpus
 from tests import doubles
 from tests.doubles.control import Unkind
+from tests.support import LOOPBACK
 from tests.support.arrays import CupyArrays, NumpyArrays, TorchArrays
+from tests.support.optional import reason_to_skip
 
-TIMEOUT = 180
+TIMEOUT, GPU_TIMEOUT = 180, 240
 HOST, STANDIN, TORCH_CPU, OLD_HOST = "host", "torch-standin", "torch-cpu", "host-as-2.18"
 DISGUISED = "host-as-nccl"
 GPU_TORCH, GPU_CUPY = "gpu-torch", "gpu-cupy"
 GPU = (GPU_TORCH, GPU_CUPY)
-LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
 _ARRAYS = {
     HOST: NumpyArrays(),
     OLD_HOST: NumpyArrays(),
@@ -59,17 +62,27 @@ def gpu_count():
     return int(python("from ncclink import _cuda; print(_cuda.device_count())").stdout)
 
 
-def gpu_environment(ranks):
+def gpu_environment():
     if not gpu_count():
         pytest.skip("needs a GPU")
-    if ranks > 2 * gpu_count():
-        pytest.skip(f"needs {(ranks + 1) // 2} GPUs")
-    return {"NCCLINK_LIBRARY": "", "NCCL_MULTI_RANK_GPU_ENABLE": str(int(ranks > gpu_count()))}
+    return {"NCCLINK_LIBRARY": ""}
+
+
+def _run_on_gpus(body, ranks, environment):
+    """A GPU machine has what it has, so there a missing package or NCCL function is a skip."""
+    placement = Placement(ranks, gpu_count())
+    print(placement, flush=True)
+    try:
+        run_on_gpus(body, placement, GPU_TIMEOUT, {"NCCL_DEBUG": "WARN"} | environment)
+    except Exception as error:
+        if reason := reason_to_skip(error):
+            pytest.skip(reason)
+        raise
 
 
 def _environment(engine, ranks):
     if engine in GPU:
-        return gpu_environment(ranks)
+        return gpu_environment()
     if engine == DISGUISED:
         chosen = {"NCCLINK_LIBRARY": doubles.disguised_host_library(), "STANDIN_GPUS": str(ranks)}
         return chosen | doubles.cuda_environment()
@@ -95,20 +108,23 @@ def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, **fields):
         wanted = inspect.signature(test).parameters
 
         def wrapper(engine, **given):
-            devices = gpu_count() if engine in GPU else None
-
             def body():
                 rank = int(os.environ["RANK"])
                 own = given | {"rank": rank, "arrays": _ARRAYS[engine], "engine": engine}
                 if "comm" not in wanted:
                     return test(**{name: own[name] for name in wanted})
-                config, device = ncclink.Config(**fields), devices and rank % devices
-                with ncclink.init(config=config, device=device, timeout=TIMEOUT) as own["comm"]:
-                    test(**{name: own[name] for name in wanted})
+                own["comm"] = ncclink.init(config=ncclink.Config(**fields), timeout=TIMEOUT)
+                # Outside the block: an abort could hang, or fail a peer before this rank reports.
+                test(**{name: own[name] for name in wanted})
+                with own["comm"]:
+                    pass
 
             environment = LOOPBACK | _environment(engine, ranks) | (env or {})
-            host = engine not in (*GPU, OLD_HOST, DISGUISED)
-            ncclink.testing.run(body, ranks, TIMEOUT, host=host, env=environment)
+            if engine in GPU:
+                _run_on_gpus(body, ranks, environment)
+            else:
+                host = engine not in (OLD_HOST, DISGUISED)
+                ncclink.testing.run(body, ranks, TIMEOUT, host=host, env=environment)
 
         choices = [pytest.param(e, marks=[pytest.mark.gpu] * (e in GPU)) for e in engines]
         _disguise(wrapper, test, ("comm", "rank", "arrays"), ["engine"])

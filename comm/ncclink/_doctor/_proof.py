@@ -8,11 +8,12 @@ from functools import partial
 from .. import _cuda, _init, testing
 from .._library import library_info
 from .._locate import HOST_LIBRARY, host_environment
+from .._placement import Placement
+from .._ranks import run_on_gpus
 from ._probes import Facts, ask
 from ._steps import PACKAGES, run_steps, step
 from ._survey import is_installed
 
-_ALLOWS_SHARED_GPU = 23003
 _HOST = "ncclink's host library"
 
 
@@ -48,31 +49,37 @@ def _failure(error: BaseException) -> list[Facts]:
 
 
 def run_locally(found: Facts, timeout: float) -> Facts:
-    gpus, env, packages = len(found["gpus"]["devices"]), {}, found["packages"]
+    gpus, packages = len(found["gpus"]["devices"]), found["packages"]
     if os.environ.get("NCCLINK_LIBRARY") and "error" in packages["ncclink"]:
         failure = step("loading it", "failed", packages["ncclink"]["error"])
         return _verdict("the library that NCCLINK_LIBRARY names", [failure])
     if why := _why_host(gpus):
-        ranks, engine = 2, f"{_HOST} with 2 ranks, since {why}"
+        placement, engine = None, f"{_HOST} with 2 ranks, since {why}"
         # A package that only lacks a real NCCL works here.
         packages = {n: f for n, f in packages.items() if not ("error" in f and "version" in f)}
     else:
         ours: Facts = next(
             (each for each in found["libraries"] if "ncclink" in each["used_by"]), {}
         )
-        ranks = 2 if gpus == 1 and ours.get("code", 0) >= _ALLOWS_SHARED_GPU else gpus
-        env = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"} if ranks > gpus else {}
-        engine = f"NCCL {ours.get('version', '(missing)')} with {ranks} rank(s) on {gpus} GPU(s)"
-    work = partial(run_steps, _reasons_to_skip(packages), timeout)
+        placement = Placement(max(gpus, 2), gpus)  # one rank would prove nothing
+        engine = f"NCCL {ours.get('version', '(missing)')} with {placement}"
+    return _verdict(engine, _run(placement, _reasons_to_skip(packages), timeout))
+
+
+def _run(placement: Placement | None, skipped: dict[str, str], timeout: float) -> list[Facts]:
+    """Each step's worst result over the ranks. With no placement, on the host library."""
+    work = partial(run_steps, skipped, timeout)
     try:
-        by_rank = testing.run(work, ranks, timeout, host=bool(why), env=env)
+        if placement is None:
+            by_rank = testing.run(work, 2, timeout, host=True)
+        else:
+            by_rank = run_on_gpus(work, placement, timeout)
     except Exception as error:
-        return _verdict(engine, _failure(error))
-    worst = [
+        return _failure(error)
+    return [
         next((each for each in same if each["result"] == "failed"), same[0])
         for same in zip(*by_rank, strict=False)
     ]
-    return _verdict(engine, worst)
 
 
 def run_as_one_rank(timeout: float) -> Facts:

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import warnings
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -64,7 +65,8 @@ def test_every_guest_reduces_on_the_owners_handle(comm, arrays, owner):
     import torch.distributed as dist
 
     dist.init_process_group("nccl")
-    for guest, owner_goes_first in itertools.product(LIBRARIES, (False, True)):
+    guests = LIBRARIES if find_spec("nccl") else LIBRARIES[:-1]  # as the owner, it skips by name
+    for guest, owner_goes_first in itertools.product(guests, (False, True)):
         uid = comm.broadcast(arrays.put(np.frombuffer(ncclink.unique_id(), "B")), root=0)
         owned, x = create(owner, 2, comm.rank, arrays.get(uid).tobytes()), arrays.put([1], "f")
         shared = share(owned, guest)

@@ -1,6 +1,7 @@
 """Data through both libraries, on the host library and on real GPUs."""
 
 import inspect
+import sys
 
 import numpy as np
 import pytest
@@ -102,6 +103,7 @@ def test_cupys_own_groups_work_around_lent_calls(comm, arrays):
 @pytest.mark.parametrize("blocking", [True, False])
 @on_ranks(2, ENGINES)
 def test_the_backend_runs_every_call_of_cupyx_distributed(comm, arrays, blocking):
+    sys.modules["mpi4py"] = None  # one with no MPI library would break CuPy's import
     import cupy
     from cupyx.distributed import NCCLBackend
 

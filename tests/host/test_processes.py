@@ -166,7 +166,7 @@ def test_real_device_memory_is_refused():
         with pytest.raises(ncclink.NcclError, match="cannot use device memory"):
             comm.all_reduce(cupy.empty(4, "f"))
 
-    ncclink.testing.run(body, 1, host=True, env=gpu_environment(1))
+    ncclink.testing.run(body, 1, host=True, env=gpu_environment())
 
 
 @on_ranks(2, [HOST])

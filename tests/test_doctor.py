@@ -2,12 +2,16 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
+import venv
 from importlib.metadata import packages_distributions, version
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
-from ncclink._doctor import _problems, _variables
+import ncclink
+from ncclink._doctor import _problems, _proof, _variables
 from ncclink._ranks import _free_port
 from tests import doubles
 from tests.support.processes import LOOPBACK, TIMEOUT, gpu_environment, on_unkind_library
@@ -20,8 +24,8 @@ BROKEN = {
 }
 
 
-def doctor(*options, env, launcher=()):
-    command = [sys.executable, *launcher, "-m", "ncclink", "doctor", *options]
+def doctor(*options, env, launcher=(), python=sys.executable):
+    command = [python, *launcher, "-m", "ncclink", "doctor", *options]
     return subprocess.run(
         command, env=os.environ | LOOPBACK | env, capture_output=True, text=True, timeout=TIMEOUT
     )
@@ -58,6 +62,26 @@ def test_it_shows_each_librarys_nccl_and_struct_and_proves_the_installation():
     outcomes = results(found["check"])
     assert outcomes.pop("stream order") == "skipped"
     assert len(outcomes) == 12 and set(outcomes.values()) == {"ok"}
+
+
+def test_with_cupy_alone_it_says_what_is_missing_and_that_the_host_library_works(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    (packages,) = tmp_path.glob("lib/python*/site-packages")
+    for pattern in ("cupy*", "numpy*", "cloudpickle", "cuda", "fastrlock"):
+        for path in Path(sysconfig.get_path("platlib")).glob(pattern):
+            (packages / path.name).symlink_to(path)
+    env = NO_GPU | {"PYTHONPATH": str(Path(ncclink.__file__).parents[1])}
+    said = doctor(env=env, python=tmp_path / "bin/python").stdout
+    assert "There is no NCCL and no GPU. The host library works" in said
+    assert said.count("finds no NCCL, and loads on the host library") == 2
+    assert "fails to load" not in said
+
+
+def test_the_host_library_is_really_tried(monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os._exit(5)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    tried = _proof.try_host_library(TIMEOUT)
+    assert not tried["works"] and "status 5" in tried["error"]
 
 
 def test_it_survives_broken_packages_and_names_each_problem_with_its_cure(
@@ -127,6 +151,7 @@ def test_each_kind_of_problem_is_found_only_when_it_is_there():
         ("no_nccl", "pip install", {"libraries": []}),
         ("no_nccl", "pip install", {"libraries": [], "packages": {"cupy": {"error": lost}}}),
         ("no_nccl", "pip install", {"libraries": [], "packages": {"ncclink": {"error": ours}}}),
+        ("broken_host_library", "reinstall", {"host_library": {"error": "all_reduce: wrong"}}),
         ("old_nccl", "2.18.1", {"libraries": [library("/a", 21602, "torch")]}),
         ("mixed_cuda", "CUDA 12", {"cuda_packages": {"12": ["torch"], "13": ["cupy-cuda13x"]}}),
         ("broken_package", "LD_LIBRARY_PATH", {"packages": {"cupy": {"error": lost}}}),

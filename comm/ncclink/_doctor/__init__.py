@@ -14,6 +14,8 @@ def main(as_json: bool, check: bool, timeout: float) -> int:
         return 0 if proof["passed"] else 1
 
     found = _survey.survey(timeout)
+    if not (found["gpus"]["devices"] and _survey.has_nccl(found["libraries"])):
+        found["host_library"] = _proof.try_host_library(timeout)
     found["problems"] = _problems.find(found)
     if not as_json:
         print(_report.of_survey(found), flush=True)

@@ -9,7 +9,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .._config import Config
@@ -27,14 +27,23 @@ from ncclink._doctor._probes import answer
 answer(*sys.argv[2:])
 """
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
+LOADER_FOUND_NO_NCCL = "libnccl.so.2: cannot open"
+_WE_FOUND_NO_NCCL = "no NCCL library was found"
 
 
-def ask(question: str, timeout: float, *arguments: str) -> Facts:
+def ask(
+    question: str, timeout: float, *arguments: str, env: Mapping[str, str] | None = None
+) -> Facts:
     """A probe that fails gives {"error": why}."""
     command = [sys.executable, "-c", _PROGRAM, json.dumps(sys.path), question, *arguments]
     try:
         done = subprocess.run(
-            command, capture_output=True, stdin=subprocess.DEVNULL, timeout=timeout, check=False
+            command,
+            env=env,
+            capture_output=True,
+            stdin=subprocess.DEVNULL,
+            timeout=timeout,
+            check=False,
         )
     except subprocess.TimeoutExpired:
         return {"error": f"it did not load within {timeout:g} s"}
@@ -44,6 +53,10 @@ def ask(question: str, timeout: float, *arguments: str) -> Facts:
     if done.returncode < 0:
         return {"error": f"it crashed with {signal.Signals(-done.returncode).name}"}
     return {"error": f"it ended the process, with status {done.returncode}"}
+
+
+def found_no_nccl(facts: Facts) -> bool:
+    return any(text in facts.get("error", "") for text in (LOADER_FOUND_NO_NCCL, _WE_FOUND_NO_NCCL))
 
 
 def answer(question: str, *arguments: str) -> None:

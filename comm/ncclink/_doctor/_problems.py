@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from .._versions import OLDEST_SUPPORTED, format_version
-from ._probes import Facts
+from ._probes import LOADER_FOUND_NO_NCCL, Facts, found_no_nccl
+from ._survey import has_nccl
 
 _ENOUGH_SHARED_MEMORY = 1 << 30
-_LOADER_FOUND_NO_NCCL = "libnccl.so.2: cannot open"
-_WE_FOUND_NO_NCCL = "no NCCL library was found"
 _Found = Iterator[tuple[str, str, str]]  # kind, problem, cure
 
 
@@ -32,6 +31,8 @@ def _libraries(found: Facts) -> _Found:
             "no NCCL is installed",
             "pip install nvidia-nccl-cu12 (or -cu13); without a GPU, use `ncclink host COMMAND`",
         )
+    if error := found.get("host_library", {}).get("error"):
+        yield "broken_host_library", f"the host library does not work: {error}", "reinstall ncclink"
     for each in real:
         if "error" in each:
             yield "broken_nccl", f"{each['path']} cannot be used: {each['error']}", "reinstall it"
@@ -41,13 +42,12 @@ def _libraries(found: Facts) -> _Found:
 
 
 def _packages(found: Facts) -> _Found:
-    has_nccl = not all(each["is_host"] for each in found["libraries"])
     for name, package in found["packages"].items():
         if error := package.get("error"):
-            if not has_nccl and (_LOADER_FOUND_NO_NCCL in error or _WE_FOUND_NO_NCCL in error):
+            if not has_nccl(found["libraries"]) and found_no_nccl(package):
                 continue  # the missing NCCL is listed itself, with the cure for this too
             cure = f"if the message names no cure, reinstall {name}"
-            if _LOADER_FOUND_NO_NCCL in error:
+            if LOADER_FOUND_NO_NCCL in error:
                 cure = (
                     "it does not look in NCCL's wheel; import torch or call ncclink.library_info() "
                     "before it, or put NCCL's folder in LD_LIBRARY_PATH"

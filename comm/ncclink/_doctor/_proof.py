@@ -66,6 +66,13 @@ def run_locally(found: Facts, timeout: float) -> Facts:
     return _verdict(engine, _run(placement, _reasons_to_skip(packages), timeout))
 
 
+def try_host_library(timeout: float) -> Facts:
+    """Every collective on two ranks, with no package."""
+    steps = _run(None, dict.fromkeys(PACKAGES, "not tried"), timeout)
+    failed = [f"{each['name']}: {each['detail']}" for each in steps if each["result"] == "failed"]
+    return {"works": False, "error": failed[0]} if failed else {"works": True}
+
+
 def _run(placement: Placement | None, skipped: dict[str, str], timeout: float) -> list[Facts]:
     """Each step's worst result over the ranks. With no placement, on the host library."""
     work = partial(run_steps, skipped, timeout)

@@ -1,6 +1,7 @@
 """The findings as text."""
 
 from ._probes import Facts
+from ._survey import has_nccl
 
 _TITLES = {"cupy": "CuPy"}
 
@@ -17,6 +18,8 @@ def _package(name: str, facts: Facts) -> str:
     parts = [facts["version"]] if "version" in facts else []
     if "config_bytes" in facts:
         parts.append(f"config struct of {facts['config_bytes']} bytes")
+    if facts.get("loads_on_host_library"):
+        return title + ", ".join([*parts, "finds no NCCL, and loads on the host library"])
     if "error" in facts:
         return title + ", ".join([*parts, "fails to load (see below)"])
     return title + ", ".join([*parts, f"uses {facts.get('nccl') or 'no NCCL'}"])
@@ -35,6 +38,17 @@ def _variable(row: Facts) -> str:
     if "overrides" in row:
         return f"{row['name']}={row['value']!r} ({row['source']}) overrides {row['overrides']}"
     return f"{row['name']!r} ({row['source']}) looks like {row['probably_meant']}"
+
+
+def _without_nccl_or_gpu(found: Facts) -> str:
+    present = {"no NCCL": has_nccl(found["libraries"]), "no GPU": found["gpus"]["devices"]}
+    lack = f"There is {' and '.join(text for text, there in present.items() if not there)}."
+    if not found["host_library"]["works"]:
+        return f"{lack} The host library does not work either."
+    return (
+        f"{lack} The host library works: two ranks just ran every collective on it.\n"
+        "Run a program on it with `ncclink host COMMAND`."
+    )
 
 
 def _section(title: str, lines: list[str]) -> str:
@@ -56,7 +70,8 @@ def of_survey(found: Facts) -> str:
         ),
         "Problems": problems,
     }
-    return "\n\n".join(_section(*each) for each in sections.items())
+    ending = [_without_nccl_or_gpu(found)] if "host_library" in found else []
+    return "\n\n".join([*(_section(*each) for each in sections.items()), *ending])
 
 
 def of_proof(proof: Facts) -> str:

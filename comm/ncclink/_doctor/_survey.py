@@ -12,9 +12,9 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from .._locate import HOST_LIBRARY
+from .._locate import HOST_LIBRARY, host_environment
 from . import _variables
-from ._probes import Facts, ask
+from ._probes import Facts, ask, found_no_nccl
 
 _MODULES = {"ncclink": "ncclink", "torch": "torch", "cupy": "cupy", "nccl4py": "nccl"}
 _CUDA_SUFFIX = re.compile(r"-cu(?:da)?(1\d)x?$")
@@ -74,6 +74,16 @@ def _shared_memory() -> Facts:
     return {"bytes": usage.total, "free_bytes": usage.free}
 
 
+def has_nccl(libraries: list[Facts]) -> bool:
+    return not all(each["is_host"] for each in libraries)
+
+
+def _retry_on_host_library(package: str, timeout: float) -> Facts:
+    """Tells a package that only lacks an NCCL from one that is broken too."""
+    error = ask(package, timeout, env=host_environment(os.environ)).get("error")
+    return {"error": error} if error else {"loads_on_host_library": True}
+
+
 def survey(timeout: float) -> Facts:
     with ThreadPoolExecutor(4) as pool:
         gpus = pool.submit(ask, "gpus", timeout)
@@ -93,6 +103,9 @@ def survey(timeout: float) -> Facts:
         | {"used_by": [name for name, user in users.items() if user.get("nccl") == path]}
         for path, answer in zip(paths, answers, strict=True)
     ]
+    for name, user in users.items():
+        if found_no_nccl(user) and not has_nccl(libraries):
+            user |= _retry_on_host_library(name, timeout)
     ours = (each.get("code") for each in libraries if "ncclink" in each["used_by"])
     return {
         "libraries": libraries,

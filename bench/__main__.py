@@ -1,9 +1,13 @@
 """Measures every speed and memory target, and exits non-zero if one is missed."""
 
 import argparse
+import json
 import sys
+from pathlib import Path
 
 from bench import calls, host, memory, ops, peers, sync
+from bench.report import Row
+from tests.support.optional import reason_to_skip
 
 PARTS = {
     "calls": calls.rows,
@@ -15,17 +19,31 @@ PARTS = {
 }
 
 
+def _rows_of(part: str) -> list[Row]:
+    try:
+        return PARTS[part]()
+    except Exception as error:
+        if reason := reason_to_skip(error):
+            return [Row(part, reason, skipped=True)]
+        raise
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--only", choices=PARTS, help="run one part")
-    only = parser.parse_args().only
-    all_met = True
-    for part in [only] if only else PARTS:
-        for row in PARTS[part]():
-            verdict = "met" if row.met else "MISSED"
-            print(f"{row.work:<45} {verdict:<6} {row.target:<7} {row.measured}", flush=True)
-            all_met &= row.met
-    return 0 if all_met else 1
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as data")
+    options = parser.parse_args()
+    rows = []
+    for part in [options.only] if options.only else PARTS:
+        for row in _rows_of(part):
+            verdict = "skipped" if row.skipped else "met" if row.met else "MISSED"
+            print(f"{row.work:<45} {verdict:<7} {row.target:<7} {row.measured}", flush=True)
+            rows.append(row)
+        if options.json:
+            data = {"rows": [row._asdict() for row in rows]}
+            options.json.write_text(json.dumps(data, indent=1) + "\n")
+    return 0 if all(row.met or row.skipped for row in rows) else 1
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

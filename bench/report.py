@@ -12,6 +12,7 @@ class Row(NamedTuple):
     measured: str
     target: str = ""
     met: bool = True
+    skipped: bool = False
 
 
 def interleave(contenders: Mapping[str, Callable[[], float]], rounds: int) -> Samples:

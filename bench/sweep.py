@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,9 @@ import numpy
 import ncclink
 from bench.sweep_plot import draw
 from ncclink import _cuda
-from ncclink._ranks import _free_port
-from tests.support.processes import LOOPBACK, gpu_environment
+from ncclink._placement import Placement
+from ncclink._ranks import _free_port, run_on_gpus
+from tests.support import LOOPBACK
 
 ROUNDS, SECONDS_PER_ROUND, MOST_CALLS = 5, 0.05, 1000
 _LINE = (
@@ -34,50 +36,79 @@ _LINE = (
 Contenders = dict[str, Callable[[Any], Callable[[], object]]]  # each prepares its call for a tensor
 
 
-def _on_host(comm: ncclink.Communicator) -> Contenders:
+def _on_host(comm: ncclink.Communicator, skipped: dict[str, str]) -> Contenders:
     import torch.distributed as dist
-    from mpi4py import MPI
 
     dist.init_process_group("gloo", rank=comm.rank, world_size=comm.size)
-    return {
+    contenders: Contenders = {
         "ncclink": lambda x: partial(comm.all_reduce, x),
         "gloo": lambda x: partial(dist.all_reduce, x),
-        "MPICH": lambda x: partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, x.numpy()),
     }
+    if "MPICH" not in skipped:
+        from mpi4py import MPI
+
+        contenders["MPICH"] = lambda x: partial(MPI.COMM_WORLD.Allreduce, MPI.IN_PLACE, x.numpy())
+    return contenders
 
 
-def _on_gpus(comm: ncclink.Communicator) -> Contenders:
-    import nccl.core
+def _on_gpus(comm: ncclink.Communicator, skipped: dict[str, str]) -> Contenders:
     import torch
     import torch.distributed as dist
-    from cupy.cuda import nccl as cupy_nccl
+
+    def from_rank_0(uid: Any) -> Any:
+        dist.broadcast_object_list(held := [uid])
+        return held[0]
 
     torch.cuda.set_device(comm.device)
     dist.init_process_group("nccl", device_id=torch.device("cuda", comm.device))
-    ids = [cupy_nccl.get_unique_id(), bytes(nccl.core.get_unique_id())]
-    dist.broadcast_object_list(ids)
-    cupy = cupy_nccl.NcclCommunicator(comm.size, ids[0], comm.rank)
-    nccl4py = nccl.core.Communicator.init(
-        comm.size, comm.rank, nccl.core.UniqueId.from_bytes(ids[1])
-    )
-    summing = cupy_nccl.NCCL_FLOAT32, cupy_nccl.NCCL_SUM, 0
-    return {
+    contenders: Contenders = {
         "ncclink": lambda x: partial(comm.all_reduce, x),
         "torch.distributed": lambda x: partial(dist.all_reduce, x),
-        "CuPy": lambda x: partial(cupy.allReduce, x.data_ptr(), x.data_ptr(), len(x), *summing),
-        "nccl4py": lambda x: partial(nccl4py.allreduce, x, x, nccl.core.SUM),
     }
+    if "CuPy" not in skipped:
+        from cupy.cuda import nccl
+
+        cupy = nccl.NcclCommunicator(comm.size, from_rank_0(nccl.get_unique_id()), comm.rank)
+        summing = nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0
+        contenders["CuPy"] = lambda x: partial(
+            cupy.allReduce, x.data_ptr(), x.data_ptr(), len(x), *summing
+        )
+    if "nccl4py" not in skipped:
+        from nccl import core
+
+        uid = core.UniqueId.from_bytes(from_rank_0(bytes(core.get_unique_id())))
+        nccl4py = core.Communicator.init(comm.size, comm.rank, uid)
+        contenders["nccl4py"] = lambda x: partial(nccl4py.allreduce, x, x, core.SUM)
+    return contenders
 
 
-def _measure(largest: int) -> list[dict[str, Any]]:
+def _mpiexec() -> str | None:
+    return shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+
+
+def _reasons_to_skip(on_gpus: bool) -> dict[str, str]:
+    modules = {"CuPy": "cupy", "nccl4py": "nccl"} if on_gpus else {"MPICH": "mpi4py"}
+    reasons = {
+        name: f"the module {module} is not installed"
+        for name, module in (modules | {"the plot": "matplotlib"}).items()
+        if find_spec(module) is None
+    }
+    if not on_gpus and "MPICH" not in reasons:
+        trial = [sys.executable, "-c", "import mpi4py; mpi4py.rc.initialize = 0; import mpi4py.MPI"]
+        if subprocess.run(trial, capture_output=True, timeout=60, check=False).returncode:
+            reasons["MPICH"] = "mpi4py finds no MPI library"
+        elif _mpiexec() is None:
+            reasons["MPICH"] = "mpiexec is missing"
+    return reasons
+
+
+def _measure(largest: int, skipped: dict[str, str]) -> list[dict[str, Any]]:
     import torch
 
     torch.set_num_threads(1)
     on_gpu, rows = not ncclink.library_info().is_host, []
-    with ncclink.init(
-        device=int(os.environ["RANK"]) % _cuda.device_count() if on_gpu else 0
-    ) as comm:
-        contenders = (_on_gpus if on_gpu else _on_host)(comm)
+    with ncclink.init() as comm:
+        contenders = (_on_gpus if on_gpu else _on_host)(comm, skipped)
         device = f"cuda:{comm.device}" if on_gpu else "cpu"
 
         def slowest_seconds(call: Callable[[], object], calls: int) -> float:
@@ -92,11 +123,11 @@ def _measure(largest: int) -> list[dict[str, Any]]:
 
         for size in (4**power for power in range(1, 15) if 4**power <= largest):
             x, plans = torch.empty(size // 4, device=device), {}
-            pattern = torch.from_numpy(numpy.arange(len(x), dtype="i") % 251).float().to(device)
+            pattern = torch.from_numpy(numpy.arange(len(x), dtype="i") % 251).float()
             for name, prepare in contenders.items():
                 x.copy_(pattern + comm.rank)
                 slowest_seconds(call := prepare(x), 1)
-                if not x.equal(pattern * comm.size + sum(range(comm.size))):
+                if not x.cpu().equal(pattern * comm.size + sum(range(comm.size))):
                     raise RuntimeError(f"{name} gave a wrong result at {size} bytes")
                 x.zero_()
                 calls = int(SECONDS_PER_ROUND / slowest_seconds(call, 1))
@@ -125,16 +156,13 @@ def _row(library: str, size: int, seconds: float, ranks: int) -> dict[str, Any]:
 
 def _run_under_mpiexec(ranks: int, largest: int) -> list[dict[str, Any]]:
     """One launch for all three libraries, so that they can take turns."""
-    launcher = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    if launcher is None:
-        sys.exit('mpiexec is missing; run pip install -e ".[bench]"')
     place = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(_free_port()),
         "NCCLINK_LIBRARY": "host",
     }
     with tempfile.TemporaryDirectory() as folder:
-        command = [launcher, "-n", str(ranks), sys.executable, "-m", "bench.sweep"]
+        command = [str(_mpiexec()), "-n", str(ranks), sys.executable, "-m", "bench.sweep"]
         command += ["--largest", str(largest), "--as-rank", f"{folder}/rows"]
         subprocess.run(command, env=os.environ | LOOPBACK | place, check=True, timeout=3000)
         return list(json.loads(Path(folder, "rows").read_text()))
@@ -151,24 +179,32 @@ def main() -> None:
     if options.ranks < 2 or options.largest < 4:
         parser.error("it needs at least 2 ranks, and 4 bytes")
     if options.as_rank:
-        rows = _measure(options.largest)
+        rows = _measure(options.largest, {})
         if os.environ["PMI_RANK"] == "0":
             options.as_rank.write_text(json.dumps(rows))
         return
 
     gpus = _cuda.device_count()
-    engine = f"NCCL on {min(gpus, options.ranks)} GPU(s)" if gpus else "the host library"
+    placement, skipped = Placement(options.ranks, gpus), _reasons_to_skip(gpus > 0)
+    engine = f"NCCL with {placement}" if gpus else "the host library"
     print(f"All-reduce of float32 on {options.ranks} ranks, on {engine}")
+    for name, reason in skipped.items():
+        print(f"Skipped {name}: {reason}")
     print(f"{'size':>12}  {'library':<18}{'latency':>15}{'algorithm':>14}{'bus':>14}", flush=True)
+    work = partial(_measure, options.largest, skipped)
     if gpus:
-        work, env = partial(_measure, options.largest), LOOPBACK | gpu_environment(options.ranks)
-        rows = ncclink.testing.run(work, options.ranks, 3000, host=False, env=env)[0]
+        rows = run_on_gpus(work, placement, 3000, LOOPBACK)[0]
+    elif "MPICH" in skipped:
+        rows = ncclink.testing.run(work, options.ranks, 3000, host=True, env=LOOPBACK)[0]
     else:
         rows = _run_under_mpiexec(options.ranks, options.largest)
-    result = {"engine": engine, "ranks": options.ranks, "rows": rows}
+    result = {"engine": engine, "ranks": options.ranks, "skipped": skipped, "rows": rows}
     options.json.write_text(json.dumps(result, indent=1) + "\n")
-    draw(result, options.plot)
-    print(f"Every result was right. Wrote {options.json} and {options.plot}.")
+    written = str(options.json)
+    if "the plot" not in skipped:
+        draw(result, options.plot)
+        written += f" and {options.plot}"
+    print(f"Every result was right. Wrote {written}.")
 
 
 if __name__ == "__main__":

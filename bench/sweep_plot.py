@@ -16,7 +16,8 @@ def draw(result: dict[str, Any], path: Path) -> None:
 
     figure, rows = Figure(figsize=(10, 3.8), layout="constrained"), result["rows"]
     figure.suptitle(
-        f"All-reduce of float32, {result['ranks']} ranks; ncclink on {result['engine']}"
+        f"All-reduce of float32, {result['ranks']} ranks; ncclink on {result['engine']}",
+        wrap=True,
     )
     ticks = sorted({row["bytes"] for row in rows})[::-2]
     for axes, (key, (label, scale)) in zip(figure.subplots(1, 2), PANELS.items(), strict=True):

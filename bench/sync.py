@@ -8,7 +8,9 @@ import ncclink
 from bench.report import Row, Samples, compare, interleave
 from ncclink import _cuda, refs
 from ncclink._channel import DEFAULT_BUCKET
-from tests.support.processes import LOOPBACK, gpu_environment
+from ncclink._placement import Placement
+from ncclink._ranks import run_on_gpus
+from tests.support import LOOPBACK
 from tests.support.usage import peak_growth
 
 ROUNDS, SMALL = 11, 2_000
@@ -67,12 +69,19 @@ def _measure(comm: ncclink.Communicator) -> tuple[Samples, dict[str, int]]:
         "comm.broadcast loop": lambda: [comm.broadcast(x, root=0) for x in small.values()],
     }
 
+    def free_bytes() -> int:
+        """Of the whole GPU, so a rank that shares it must stand still meanwhile."""
+        comm.barrier()
+        free, _ = torch.cuda.mem_get_info(device)
+        comm.barrier()
+        return free
+
     def extra_bytes(sync: Callable[[], object]) -> int:
         if not on_gpu:
             return peak_growth(sync)
-        free, _ = torch.cuda.mem_get_info(device)
+        before = free_bytes()
         sync()
-        return free - torch.cuda.mem_get_info(device)[0]
+        return before - free_bytes()
 
     comm.broadcast(flat, root=0)  # the library's own buffers are not the fetch's
     extra = {"contiguous": extra_bytes(contenders["model"])}
@@ -84,8 +93,7 @@ def _measure(comm: ncclink.Communicator) -> tuple[Samples, dict[str, int]]:
     return samples, extra
 
 
-def _rows_on(place: str, env: dict[str, str]) -> list[Row]:
-    ranks = ncclink.testing.run(_measure, 2, 900, host=place == "host", env=LOOPBACK | env)
+def _rows_on(place: str, ranks: list[tuple[Samples, dict[str, int]]], shared: bool) -> list[Row]:
     samples, rows = ranks[0][0], []
     for work, first, second, wording, low, high in (
         ("302 tensors, 500 MB", "model", "flat broadcast", "the time", 0, 1.25),
@@ -93,6 +101,8 @@ def _rows_on(place: str, env: dict[str, str]) -> list[Row]:
         ("the same, beside a loop", "comm.broadcast loop", "small", "faster", 0, 0),
         ("ten times the tensors", "ten times as many", "small", "the time", 0, 13),
     ):
+        if shared:  # the ranks take turns on the GPU, and that is most of what is timed
+            low = high = 0
         ratio, times = compare(samples, first, second)
         target = f">= {low}" if low else f"<= {high}" if high else "none"
         met = ratio >= low and (not high or ratio <= high)
@@ -100,7 +110,7 @@ def _rows_on(place: str, env: dict[str, str]) -> list[Row]:
             Row(f"sync on {place}: {work}", f"{ratio:.2f} x {wording} ({times})", target, met)
         )
     for layout in ranks[0][1]:
-        extra = max(rank[1][layout] for rank in ranks)
+        extra = max(rank[1][layout] for rank in ranks) / (len(ranks) if shared else 1)
         met = extra <= 2 * DEFAULT_BUCKET + ALLOWED_NOISE
         measured = f"{extra / DEFAULT_BUCKET:.2f} buckets extra"
         rows.append(Row(f"sync on {place}: {layout}", measured, "<= 2", met))
@@ -108,5 +118,11 @@ def _rows_on(place: str, env: dict[str, str]) -> list[Row]:
 
 
 def rows() -> list[Row]:
-    on_gpus = _rows_on("GPUs", gpu_environment(2)) if _cuda.device_count() else []
-    return _rows_on("host", {}) + on_gpus
+    on_gpus = []
+    if gpus := _cuda.device_count():
+        placement = Placement(2, gpus)
+        ranks = run_on_gpus(_measure, placement, 900, LOOPBACK)
+        on_gpus = [Row("sync on GPUs: ran with", str(placement), "none")]
+        on_gpus += _rows_on("GPUs", ranks, placement.shares)
+    on_host = ncclink.testing.run(_measure, 2, 900, host=True, env=LOOPBACK)
+    return _rows_on("host", on_host, False) + on_gpus

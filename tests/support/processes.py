@@ -114,10 +114,9 @@ def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, **fields):
                 if "comm" not in wanted:
                     return test(**{name: own[name] for name in wanted})
                 own["comm"] = ncclink.init(config=ncclink.Config(**fields), timeout=TIMEOUT)
-                # Outside the block: an abort could hang, or fail a peer before this rank reports.
+                # No abort on failure: it could hang, or fail a peer before this rank has reported.
                 test(**{name: own[name] for name in wanted})
-                with own["comm"]:
-                    pass
+                own["comm"].__exit__(None, None, None)
 
             environment = LOOPBACK | _environment(engine, ranks) | (env or {})
             if engine in GPU:

@@ -1,0 +1,156 @@
+"""Each input is written behind a slow kernel, and each result is read with no wait on the host."""
+
+import numpy as np
+
+import ncclink
+from ncclink import refs
+from tests.gpu.libraries import Torch, library_of, rounds
+from tests.support.processes import DISGUISED, GPU, GPU_TORCH, on_ranks
+
+COUNT = 1 << 16
+
+
+def filled(arrays, value):
+    return arrays.put(np.full(COUNT, value, "f"))
+
+
+def distinct(arrays, x):
+    return set(arrays.get(x).tolist())
+
+
+def check_order(comm, arrays, engine, call, wanted=3, *, blocks_the_host=False, label=""):
+    """`call(x)` runs with a side stream current, and returns its result."""
+    library = library_of(engine)
+    stream, late = library.new_stream(), filled(arrays, comm.rank + 1)
+    fresh = [(filled(arrays, -1), filled(arrays, -1)) for _ in range(2)]
+    for slow, (x, seen) in zip(rounds(library, stream), fresh, strict=True):
+        with library.using(stream):
+            library.copy(x, late)
+            library.copy(seen, call(x))
+            if slow and engine in GPU and not blocks_the_host:
+                assert library.is_busy(stream), f"{label} waited on the host"
+        stream.synchronize()
+        assert distinct(arrays, seen) == {wanted}, label
+
+
+@on_ranks(2, GPU)
+def test_a_call_takes_its_place_on_the_current_stream(comm, arrays, engine):
+    check_order(comm, arrays, engine, comm.all_reduce)
+
+
+@on_ranks(2, GPU, blocking=False)
+def test_a_nonblocking_group_takes_its_place_on_the_current_stream(comm, arrays, engine):
+    outs = [filled(arrays, -1) for _ in range(2)]
+    unused = iter(outs)
+
+    def swap(x):
+        with ncclink.group():
+            comm.send(x, 1 - comm.rank)
+            return comm.recv(next(unused), 1 - comm.rank)
+
+    check_order(comm, arrays, engine, swap, 2 - comm.rank)
+
+
+@on_ranks(2, GPU)
+def test_memory_is_not_reused_before_a_chosen_stream_has_read_it(comm, arrays, engine):
+    library = library_of(engine)
+    stream = library.new_stream()
+    inputs, successors = [filled(arrays, comm.rank + 1) for _ in range(2)], []
+    outs = [filled(arrays, -1) for _ in range(2)]
+    for slow, out in zip(rounds(library, stream), outs, strict=True):
+        comm.all_reduce(inputs.pop(), out, stream=stream)  # nothing else holds the input
+        successors += [filled(arrays, -1) for _ in range(3)]  # one would get its memory
+        assert library.is_busy(stream) or not slow
+        comm.synchronize()
+        assert not library.is_busy(stream) and distinct(arrays, out) == {3}
+
+
+@on_ranks(2, (DISGUISED, GPU_TORCH))
+def test_torch_distributed_and_ops_keep_the_order_on_our_communicator(comm, arrays, engine):
+    import torch.distributed as dist
+
+    group = ncclink.torch.as_process_group(comm)
+
+    def synchronous(x):
+        dist.all_reduce(x, group=group)
+        return x
+
+    def waited(x):
+        dist.all_reduce(x, group=group, async_op=True).wait()
+        return x
+
+    def through_the_future(x):
+        dist.all_reduce(x, group=group, async_op=True).get_future().wait()
+        return x
+
+    def as_an_op(x):
+        return ncclink.ops.all_reduce(x, comm)
+
+    def sent(x):
+        if comm.rank:
+            dist.irecv(x, group=group, group_src=0).wait()
+        else:
+            dist.isend(x, group=group, group_dst=1).wait()
+        return x
+
+    for call in (synchronous, waited, through_the_future, as_an_op):
+        check_order(comm, arrays, engine, call, label=call.__name__)
+    check_order(comm, arrays, engine, sent, 1, label="isend")
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_a_compiled_op_keeps_its_place_between_inductors_kernels(comm, arrays, engine):
+    import torch
+
+    from ncclink import ops
+
+    compiled = torch.compile(lambda x: ops.all_reduce(2 * x, comm) + 1, fullgraph=True)
+    check_order(comm, arrays, engine, compiled, 7)
+
+
+@on_ranks(2, GPU)
+def test_weight_sync_waits_for_the_last_update_on_both_sides(comm, arrays, engine):
+    library, weights, stale = library_of(engine), filled(arrays, -1), filled(arrays, -1)
+    shared = refs.share(comm, refs.Ref(weights), root=1)
+
+    def sync(x):
+        library.copy(weights, x)
+        library.copy(x, refs.fetch(comm, shared, into=weights))
+        library.copy(weights, stale)
+        return x
+
+    check_order(comm, arrays, engine, sync, 2, blocks_the_host=True)
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_a_cupy_kernel_works_on_a_torch_tensor_between_calls_on_torchs_communicator(rank, arrays):
+    import torch
+    import torch.distributed as dist
+
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    options = ncclink.torch.as_options(ncclink.Config(max_ctas=4))
+    dist.init_process_group("nccl", pg_options=options)
+    comm = ncclink.borrow(dist.group.WORLD)
+    lent = ncclink.cupy.as_communicator(comm)
+    import cupy
+    from cupy.cuda import nccl
+
+    add_ten = cupy.ElementwiseKernel("float32 x", "float32 y", "y = x + 10", "add_ten")
+    library, stream, late = Torch(), torch.cuda.Stream(), filled(arrays, rank + 1)
+    fresh = [(x, cupy.from_dlpack(x)) for x in (filled(arrays, -1), filled(arrays, -1))]
+    for slow, (x, view) in zip(rounds(library, stream), fresh, strict=True):
+        pointer = view.data.ptr
+        assert pointer == x.data_ptr()
+        with library.using(stream), cupy.cuda.ExternalStream(stream.cuda_stream):
+            x.copy_(late)
+            dist.all_reduce(x)  # 3
+            add_ten(view, view)
+            comm.all_reduce(view)  # 26
+            add_ten(view, view)
+            summing = nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.cuda_stream
+            lent.allReduce(pointer, pointer, COUNT, *summing)  # 72
+            x += 1
+            comm.all_reduce(x)
+            assert library.is_busy(stream) or not slow
+            assert distinct(arrays, x) == {146}
+    dist.destroy_process_group()

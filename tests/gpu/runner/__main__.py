@@ -1,0 +1,106 @@
+"""Builds the checkout, runs the GPU tests, the demo and the benchmark, and writes the results.
+
+The exit status is 0 if all is well, 1 after a failure or a missed target, 2 if it cannot run, and
+3 if work is left. Then the same command goes on where this one stopped.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support import LOOPBACK
+
+from . import ROOT, CannotRun, building, machine, outcomes, plan, running
+from .results import ON_GPUS, REHEARSAL, Results
+
+_FAILED, _CANNOT_RUN, _WORK_IS_LEFT = 1, 2, 3
+
+
+def _read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=".ci/gpu", description=__doc__)
+    add = parser.add_argument
+    add("--results", type=Path, metavar="FILE", help="default: gpu-results.json in the checkout")
+    add("--minutes", type=float, default=9, help="when to stop, with the build (default: 9)")
+    add("--jobs", type=int, help="tests at a time (default: one for 4 cores, at most 4)")
+    add("--only", action="append", metavar="TEXT", help="run the steps with this in their names")
+    add("--build", type=Path, metavar="FOLDER", help="default: under build/gpu in the checkout")
+    add("--rehearse", action="store_true", help="try this script on stand-ins, with no GPU")
+    options = parser.parse_args()
+    if options.jobs is None:
+        options.jobs = max(1, min(4, len(os.sched_getaffinity(0)) // 4))
+    if options.jobs < 1 or not options.minutes >= 0:
+        parser.error("--jobs must be at least 1, and --minutes at least 0")
+    default = "rehearsal-results.json" if options.rehearse else "gpu-results.json"
+    options.results = options.results or ROOT / default
+    options.only = options.only or (plan.REHEARSED if options.rehearse else [""])
+    return options
+
+
+def _run(names: list[str], results: Results, options: argparse.Namespace, end: float) -> None:
+    stand_ins = machine.stand_ins() if options.rehearse else {}
+    with tempfile.TemporaryDirectory(prefix="ncclink-gpu-") as folder:
+        reports = {name: Path(folder, str(number)) for number, name in enumerate(names)}
+        steps = [
+            running.Step(
+                name,
+                plan.command_of(name, report, options.rehearse),
+                stand_ins if plan.takes_stand_ins(name) else {},
+                report.with_suffix(".log"),
+                plan.is_benchmark(name),
+            )
+            for name, report in reports.items()
+        ]
+        with contextlib.closing(running.run(steps, options.jobs, end)) as endings:
+            for ended in endings:
+                name = ended.step.name
+                results.add(name, entry := outcomes.entry_of(ended, reports[name]))
+                reason = f": {entry['reason']}" if "reason" in entry else ""
+                print(f"{entry['outcome']:<9} {ended.seconds:4.0f} s  {name}{reason}", flush=True)
+
+
+def main() -> int:
+    start, options = time.monotonic(), _read_options()
+    for name in list(os.environ):  # the tests import torch hundreds of times, and need no settings
+        if name == "PYTHONDONTWRITEBYTECODE" or name.startswith(("NCCL_", "NCCLINK_")):
+            del os.environ[name]
+    os.environ |= LOOPBACK
+    if options.rehearse:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        machine.require_gpu()
+    building.build(options.build and options.build.resolve())
+    subject = {
+        "ran_on": REHEARSAL if options.rehearse else ON_GPUS,
+        "code": building.digest(building.EVERYTHING),
+    } | machine.describe(machine.stand_ins() if options.rehearse else {})
+    print(f"Running on {subject['ran_on']}")
+    print(f"NCCL {subject['versions']['NCCL']}, with {subject['hardware']['two_ranks']}")
+    results = Results(options.results, subject, plan.steps)
+
+    def chosen(names: list[str]) -> list[str]:
+        return [name for name in names if any(text in name for text in options.only)]
+
+    for text in options.only:
+        if not any(text in name for name in (*results.steps, *results.left)):
+            raise CannotRun(f"no step has {text!r} in its name")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        _run(chosen(results.left), results, options, start + 60 * options.minutes)
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in results.summary().items())
+    print(f"On {subject['ran_on']}: {counts}. The results are in {results.path}")
+    if chosen(results.left):
+        print("Work is left: run the same command again.")
+        return _WORK_IS_LEFT
+    return _FAILED if any(each["outcome"] in outcomes.BAD for each in results.steps.values()) else 0
+
+
+try:
+    sys.exit(main())
+except CannotRun as error:
+    print(f".ci/gpu: {error}", file=sys.stderr)
+    sys.exit(_CANNOT_RUN)

@@ -27,6 +27,7 @@ from ncclink import _cuda
 from ncclink._placement import Placement
 from ncclink._ranks import _free_port, run_on_gpus
 from tests.support import LOOPBACK
+from tests.support.arrays import cupy_communicator
 
 ROUNDS, SECONDS_PER_ROUND, MOST_CALLS = 5, 0.05, 1000
 _LINE = (
@@ -55,9 +56,9 @@ def _on_gpus(comm: ncclink.Communicator, skipped: dict[str, str]) -> Contenders:
     import torch
     import torch.distributed as dist
 
-    def from_rank_0(uid: Any) -> Any:
-        dist.broadcast_object_list(held := [uid])
-        return held[0]
+    def shared_id() -> bytes:
+        uid = torch.tensor(list(ncclink.unique_id()), dtype=torch.uint8).cuda()
+        return bytes(comm.broadcast(uid, root=0).tolist())
 
     torch.cuda.set_device(comm.device)
     dist.init_process_group("nccl", device_id=torch.device("cuda", comm.device))
@@ -68,7 +69,7 @@ def _on_gpus(comm: ncclink.Communicator, skipped: dict[str, str]) -> Contenders:
     if "CuPy" not in skipped:
         from cupy.cuda import nccl
 
-        cupy = nccl.NcclCommunicator(comm.size, from_rank_0(nccl.get_unique_id()), comm.rank)
+        cupy = cupy_communicator(comm.size, comm.rank, shared_id())
         summing = nccl.NCCL_FLOAT32, nccl.NCCL_SUM, 0
         contenders["CuPy"] = lambda x: partial(
             cupy.allReduce, x.data_ptr(), x.data_ptr(), len(x), *summing
@@ -76,7 +77,7 @@ def _on_gpus(comm: ncclink.Communicator, skipped: dict[str, str]) -> Contenders:
     if "nccl4py" not in skipped:
         from nccl import core
 
-        uid = core.UniqueId.from_bytes(from_rank_0(bytes(core.get_unique_id())))
+        uid = core.UniqueId.from_bytes(shared_id())
         nccl4py = core.Communicator.init(comm.size, comm.rank, uid)
         contenders["nccl4py"] = lambda x: partial(nccl4py.allreduce, x, x, core.SUM)
     return contenders

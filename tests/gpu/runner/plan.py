@@ -30,7 +30,7 @@ ORDER = (
 REHEARSED = (
     DEMO,
     "test_a_jax_array",
-    "test_the_array_that_was_written_is_returned[gpu-torch]",
+    "test_barrier_waits_for_the_slowest_rank[gpu-cupy]",
     "bench calls",
     "bench sweep",
 )

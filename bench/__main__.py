@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
 from bench import calls, host, memory, ops, peers, sync
-from bench.report import Row
+from bench.report import ROUNDS_VARIABLE, Row
 from tests.support.optional import reason_to_skip
 
 PARTS = {
@@ -32,7 +33,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("--only", choices=PARTS, help="run one part")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as data")
+    parser.add_argument("--rounds", type=int, help="time this many rounds; fewer are noisier")
     options = parser.parse_args()
+    if options.rounds is not None:
+        if options.rounds < 1:
+            parser.error("it needs at least 1 round")
+        os.environ[ROUNDS_VARIABLE] = str(options.rounds)
     rows = []
     for part in [options.only] if options.only else PARTS:
         for row in _rows_of(part):

@@ -1,10 +1,12 @@
 """Interleaved timing, and the rows that the benchmark prints."""
 
+import os
 import statistics
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 Samples = dict[str, list[float]]
+ROUNDS_VARIABLE = "BENCH_ROUNDS"  # a variable, since the timing is done in child processes
 
 
 class Row(NamedTuple):
@@ -18,7 +20,7 @@ class Row(NamedTuple):
 def interleave(contenders: Mapping[str, Callable[[], float]], rounds: int) -> Samples:
     """Each round times every contender once, so that the machine's noise hits all alike."""
     samples: Samples = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for _ in range(int(os.environ.get(ROUNDS_VARIABLE, rounds)) + 1):
         for name, seconds_per_call in contenders.items():
             samples[name].append(seconds_per_call())
     return {name: times[1:] for name, times in samples.items()}  # the first round warms up

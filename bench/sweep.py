@@ -120,7 +120,7 @@ def _measure(largest: int, skipped: dict[str, str]) -> list[dict[str, Any]]:
             if on_gpu:
                 torch.cuda.synchronize()
             elapsed = torch.tensor([(time.perf_counter() - start) / calls]).to(device)
-            return float(comm.all_reduce(elapsed, op="max").item())
+            return float(comm.all_reduce(elapsed, op="max").cpu())
 
         for size in (4**power for power in range(1, 15) if 4**power <= largest):
             x, plans = torch.empty(size // 4, device=device), {}

@@ -66,7 +66,8 @@ def command_of(name: str, report: Path, rehearsal: bool) -> list[str]:
         options = [f"--json={report}", f"--plot={report}.png", *["--largest=4"] * rehearsal]
         return [sys.executable, "-m", "bench.sweep", *options]
     if is_benchmark(name):
-        return [sys.executable, "-m", "bench", "--only", name.split()[1], f"--json={report}"]
+        options = [f"--only={name.split()[1]}", f"--json={report}", *["--rounds=1"] * rehearsal]
+        return [sys.executable, "-m", "bench", *options]
     return [*_PYTEST, "--tb=short", f"--junitxml={report}", f"--basetemp={report}.files", name]
 
 

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from tests.support import LOOPBACK
 
@@ -74,7 +75,7 @@ def main() -> int:
     else:
         machine.require_gpu()
     building.build(options.build and options.build.resolve())
-    subject = {
+    subject: dict[str, Any] = {
         "ran_on": REHEARSAL if options.rehearse else ON_GPUS,
         "code": building.digest(building.EVERYTHING),
     } | machine.describe(machine.stand_ins() if options.rehearse else {})

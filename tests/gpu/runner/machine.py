@@ -31,7 +31,7 @@ def stand_ins() -> dict[str, str]:
     from tests import doubles
 
     one_gpu = {"STANDIN_GPUS": "1", "CUDA_VISIBLE_DEVICES": "0"}
-    return doubles.nccl_environment(doubles.disguised_host_library()) | one_gpu
+    return {**doubles.nccl_environment(doubles.disguised_host_library()), **one_gpu}
 
 
 def describe(env: dict[str, str]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def _of_test(status: int, report: Path) -> dict[str, Any]:
 
 
 def _of_benchmark(status: int, report: Path) -> dict[str, Any]:
-    figures = json.loads(report.read_text())
+    figures: dict[str, Any] = json.loads(report.read_text())
     rows = figures["rows"]
     if status:
         missed = any(row.get("met") is False for row in rows)

@@ -77,6 +77,6 @@ def test_so_do_the_operators_even_on_torchs_own_group(nccl):
     x = torch.ones(4097).cuda()
     with nccl.create(1) as comm:
         for group in (comm, dist.group.WORLD):
-            assert torch.equal(ops.reduce_scatter(x, group, op="avg").cpu(), torch.ones(4097))
-    assert [call.op for call in nccl.calls("ReduceScatter")] == [0, 0]
+            assert torch.equal(ops.all_reduce(x, group, op="avg").cpu(), torch.ones(4097))
+    assert [call.op for call in nccl.calls("AllReduce")] == [0, 0]
     dist.destroy_process_group()

@@ -93,8 +93,8 @@ def _torch(facts: Facts) -> None:
     torch = importlib.import_module("torch")
     facts.update(version=str(torch.__version__), cuda=torch.version.cuda)
     if (backend := getattr(torch.distributed, "ProcessGroupNCCL", None)) is not None:
-        compat = importlib.import_module("ncclink.torch._compat")
-        facts["nccl"] = nccl_called_by(compat.cuda_library_path())
+        groups = importlib.import_module("ncclink.torch._compat.groups")
+        facts["nccl"] = nccl_called_by(groups.cuda_library_path())
         if hasattr(backend.NCCLConfig, "unsafe_get_ptr"):
             facts["config_bytes"] = _struct_bytes(backend.Options())
 

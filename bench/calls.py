@@ -1,6 +1,5 @@
 """The cost of one call on a do-nothing NCCL, beside the unchecked call that people write."""
 
-import math
 import timeit
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -23,7 +22,7 @@ WORKS = {
     "torch tensor, stream=side": (
         "comm.all_reduce(t, stream=side)",
         "t.record_stream(side); " + TENSOR.format("side.cuda_stream"),
-        math.inf,
+        1.1,
     ),
     "CuPy array, stream=0": ("comm.all_reduce(a, stream=0)", ARRAY.format(0), 1.4),
     "CuPy array, stream=Stream.null": (
@@ -92,8 +91,7 @@ def rows() -> list[Row]:
             continue
         pair = {"ncclink": samples[work], "by hand": samples[f"{work}, by hand"]}
         ratio, times = compare(pair, *pair)
-        target = "none" if limit == math.inf else f"<= {limit}"
         results.append(
-            Row(f"call: {work}", f"{ratio:.2f} x the cost ({times})", target, ratio <= limit)
+            Row(f"call: {work}", f"{ratio:.2f} x the cost ({times})", f"<= {limit}", ratio <= limit)
         )
     return results

@@ -68,6 +68,13 @@ def test_the_ranks_of_one_process_can_be_closed_in_a_loop(nccl):
     first.close(2)
     second.abort()
     assert nccl.library.unkind_live_handles() == 0
+    suspended = ncclink.Communicator.create_all()
+    for each in suspended:
+        each.suspend()
+    nccl.peer_absent = True  # as each is, to a resume that this one thread makes for the other
+    for each in suspended:
+        each.close(2)
+    assert nccl.library.unkind_live_handles() == 0
 
 
 @on_ranks(1, (HOST,))

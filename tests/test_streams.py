@@ -69,6 +69,7 @@ def test_every_form_of_stream_argument(nccl):
         for stream in (
             pointer,
             np.uint64(pointer),
+            ctypes.c_void_p(pointer),
             WithProtocol(),
             cupy.cuda.ExternalStream(pointer),
         ):
@@ -326,7 +327,7 @@ def test_a_stream_that_cannot_vanish_gets_its_event_only_when_someone_waits(nccl
         with torch.cuda.stream(side):
             for _ in range(5):
                 call(comm)
-        assert recorded.value == 0
+        assert recorded.value == 0, call.__code__.co_firstlineno
         with pytest.raises(TimeoutError):
             comm.synchronize(0.01)
         assert recorded.value == 1
@@ -402,3 +403,27 @@ def test_naming_the_default_stream_protects_a_tensor_from_another_stream(nccl):
             with torch.cuda.stream(side):
                 assert torch.empty(1024, device="cuda").data_ptr() != address
         nccl.cuda.complete_all()
+
+
+@on_unkind()
+def test_a_dropped_array_is_let_go_although_two_communicators_hold_it(nccl):
+    with nccl.create() as first, nccl.create() as second:
+        watchers = [
+            weakref.ref(second.all_reduce(first.all_reduce(nccl.cuda.array(), stream=0), stream=0))
+            for _ in range(10)
+        ]
+        assert sum(watcher() is not None for watcher in watchers) <= 2
+
+
+@on_unkind()
+def test_a_stream_in_a_cycle_with_its_communicator_outlives_its_event(nccl):
+    import cupy.cuda.nccl as cupy_nccl
+
+    theirs = cupy_nccl.NcclCommunicator(2, cupy_nccl.get_unique_id(), 0)
+    cycle = [cupy_stream(nccl.cuda), ncclink.borrow(theirs)]
+    cycle[1].all_reduce(nccl.cuda.array(), stream=cycle[0])
+    watcher = weakref.ref(cycle[0])
+    cycle.append(cycle)
+    del cycle
+    gc.collect()  # the stand-in would end the process on a use of the destroyed stream
+    assert watcher() is None

@@ -100,6 +100,7 @@ class _Child:
             raise
         child = Handle(pointer, size, rank, parent.device, True, self._deadline.seconds)
         child.origin, child.has_shared = origin, self.shares
+        child.is_all_local = parent.is_all_local and self._caller != "grow"
         if self._settings is None:
             child.settings, child.nonblocking = parent.settings, parent.nonblocking
         else:

@@ -239,7 +239,10 @@ cdef inline int choose_stream(
     cdef int found
     call.stream, call.on_stream = 0, source_counts or target_counts
     if stream is not None:
-        read_stream(caller, stream, handle.device, &call.stream)
+        if stream is handle.work.named:
+            call.stream = handle.work.named_pointer
+        elif read_stream(caller, stream, handle.device, &call.stream):
+            handle.work.named_pointer, handle.work.named = call.stream, stream
         if source_counts:
             hold = source_kind.must_hold(x, source, stream, call.stream)
         if target_counts:

@@ -281,7 +281,10 @@ cdef class Communicator:
         """Waits for issued work and destroys the handle. A borrowed one is only detached."""
         cdef Handle handle = self.handle
         if self.owns:
-            if handle.suspended:  # NCCL cannot free memory that it has given back
+            if handle.suspended and handle.is_all_local:
+                # It has no work, and a resume would wait for the ranks that are closed next.
+                _closing.abort(handle)
+            elif handle.suspended:  # NCCL cannot free memory that it has given back
                 _pausing.resume(handle, timeout, "close")
             if not handle.closed:
                 _closing.close(handle, timeout)

@@ -26,7 +26,7 @@ from ._dlpack_abi cimport (
     DLManagedTensorVersioned,
     DLTensor,
 )
-from ._dtypes cimport COMPLEX, from_dlpack
+from ._dtypes cimport COMPLEX, DType, from_dlpack
 
 from ._array_kind import Unreadable
 
@@ -43,6 +43,21 @@ cdef struct ExchangeApi:
     void* unused[3]
     int (*describe)(PyObject*, DLTensor*) except -1
     int (*current_stream)(int32_t, int32_t, size_t*) except -1
+
+ctypedef int (*Get32)(void*, int32_t*) noexcept
+ctypedef int (*Get64)(void*, int64_t*) noexcept
+
+cdef struct StableGetters:  # torch's, in the order of `Shortcuts.getters`
+    Get32 layout, device_type, device_index, dtype
+    Get64 numel, dim
+    int (*sizes)(void*, int64_t**) noexcept
+    int (*is_contiguous)(void*, c_bool*) noexcept
+    int (*data)(void*, char**) noexcept
+
+cdef enum:  # fixed by torch's stable interface
+    TORCH_STRIDED = 0
+    TORCH_CUDA = 1
+    TORCH_TYPES = 64
 
 # A view of no memory has its offset for an address. No offset is this large, and real memory
 # seldom lies below it, so the test that tells them apart is seldom paid for.
@@ -81,6 +96,9 @@ cdef class TensorKind(ArrayKind):
     cdef int latest_device
     # Optional shortcuts past torch's Python layer, where `is_neg` alone costs a third of a call.
     cdef size_t member_offset
+    cdef object ordinary_type  # no subclass, which could answer the getters in Python
+    cdef StableGetters get
+    cdef const DType* types[TORCH_TYPES]  # by torch's code, as far as we have seen them
     cdef Predicate is_neg, is_conj, requires_grad
     cdef int (*current_cuda_stream)(int32_t, size_t*) noexcept
 
@@ -94,7 +112,9 @@ cdef class TensorKind(ArrayKind):
             raise TypeError(f"{tensor_type} offers no version 1 of DLPack's exchange API")
         self.is_grad_enabled = is_grad_enabled
         if shortcuts is not None:
-            self.member_offset = shortcuts.member_offset
+            self.member_offset, self.ordinary_type = shortcuts.member_offset, tensor_type
+            for index, address in enumerate(shortcuts.getters):
+                (<size_t*>&self.get)[index] = address
             self.is_neg = <Predicate><size_t>shortcuts.is_neg
             self.is_conj = <Predicate><size_t>shortcuts.is_conj
             self.requires_grad = <Predicate><size_t>shortcuts.requires_grad
@@ -106,14 +126,43 @@ cdef class TensorKind(ArrayKind):
         """The `at::Tensor` inside the object: one pointer, to its `TensorImpl`."""
         return <void**>(<char*><PyObject*>x + self.member_offset)
 
-    cdef int read(self, x, Array* array) except -1:
+    cdef inline bint read_ordinary(self, void* tensor, Array* array) noexcept:
+        """A contiguous CUDA tensor of a type seen before, in a third of the exchange API's time."""
+        cdef StableGetters* get = &self.get
+        cdef int32_t layout, device_type, index, code
+        cdef int64_t size, axes
+        cdef int64_t* shape
+        cdef c_bool is_contiguous = False
+        if (
+            get.device_type(tensor, &device_type) or device_type != TORCH_CUDA
+            or get.layout(tensor, &layout) or layout != TORCH_STRIDED
+            or get.dtype(tensor, &code) or not 0 <= code < TORCH_TYPES or self.types[code] == NULL
+            or get.is_contiguous(tensor, &is_contiguous) or not is_contiguous
+            or get.dim(tensor, &axes) or get.sizes(tensor, &shape) or get.numel(tensor, &size)
+            or get.device_index(tensor, &index) or get.data(tensor, &array.data)
+        ):
+            return False
+        array.size, array.dtype, array.rows = size, self.types[code], shape[0] if axes else 0
+        array.device, array.flaw, array.read_only = index, SOUND, False
+        return True
+
+    cdef int read_any(self, x, Array* array) except -1:
         cdef DLTensor tensor
+        cdef int32_t code = -1
         try:
             self.api.describe(<PyObject*>x, &tensor)
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise Unreadable(f"has no plain memory ({reason}); pass a dense CUDA tensor") from None
         convert(&tensor, array)
+        if self.member_offset and array.device != HOST:
+            if self.get.dtype(self.member(x), &code) == 0 and 0 <= code < TORCH_TYPES:
+                self.types[code] = array.dtype
+        return 0
+
+    cdef int read(self, x, Array* array) except -1:
+        if not (type(x) is self.ordinary_type and self.read_ordinary(self.member(x), array)):
+            self.read_any(x, array)
         if array.dtype == NULL:
             return 0
         if <size_t>array.data < LARGEST_OFFSET and array.size:

@@ -20,6 +20,7 @@ cdef class Handle:
     cdef readonly object children
     cdef readonly set unfinished_calls
     cdef public bint in_helper, has_shared, has_suspended
+    cdef public bint is_all_local  # every rank is in this process
     cdef public int stops
     cdef public object grow_id
     cdef readonly list registrations

@@ -41,6 +41,7 @@ class Handle:
     in_helper: bool
     has_shared: bool
     has_suspended: bool
+    is_all_local: bool
     stops: int
     kept: WeakKeyDictionary[Any, Any]
     failure: str | None

@@ -28,12 +28,17 @@ def find_handle(pointer):
     return handle if handle is not None and not handle.is_closed() else None
 
 
+cdef list all_handles():
+    """Iterating over `handles` would fail if another thread added one."""
+    return [handle for ref in handles.valuerefs() if (handle := ref()) is not None]
+
+
 def open_handles():
-    return [handle for handle in list(handles.values()) if not handle.is_closed()]
+    return [handle for handle in all_handles() if not handle.is_closed()]
 
 
 def _disown_after_fork():
-    for handle in list(handles.values()):
+    for handle in all_handles():
         handle.mark_closed(
             "belongs to the process that this one was forked from; create one here, or start the "
             "child with the 'spawn' method"
@@ -96,7 +101,7 @@ cdef class Handle:
 
     def stall_family(self, str cause="one that shares its resources was aborted"):
         """Communicators that share resources, and so a lock, share NCCL's abort flag too."""
-        for other in list(handles.values()):
+        for other in all_handles():
             if other.lock is self.lock:
                 other.mark_stalled(cause)
 

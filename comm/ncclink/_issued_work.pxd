@@ -11,6 +11,8 @@ cdef class IssuedWork:
     cdef set unrecorded  # lasting streams with work that no event follows yet
     cdef size_t latest  # one of those
     cdef list held  # the arrays of that work
+    cdef object named  # the latest `stream=`, so that it need not be read again
+    cdef size_t named_pointer
     cdef readonly bint was_captured
     cdef object marks
     cdef Mark newest

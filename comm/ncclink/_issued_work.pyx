@@ -51,6 +51,32 @@ cdef class Mark:
     pass
 
 
+cdef dict held_by_id = {}  # the addresses of `Held` objects
+
+
+@cython.no_gc
+@cython.final
+cdef class Held:
+    """Our one reference to an array, however many communicators have work on it."""
+
+    cdef object array
+
+    def __dealloc__(self):
+        if held_by_id is not None:
+            del held_by_id[<size_t><PyObject*>self.array]
+
+
+cdef Held held_for(array):
+    cdef size_t address = held_by_id.get(<size_t><PyObject*>array, 0)
+    if address:
+        return <Held><PyObject*>address
+    cdef Held held = Held.__new__(Held)
+    held.array, held_by_id[<size_t><PyObject*>array] = array, <size_t><PyObject*>held
+    return held
+
+
+# Hidden from the collector, which would otherwise destroy a held stream that is in a cycle with us.
+@cython.no_gc
 @cython.final
 cdef class IssuedWork:
     def __cinit__(self, Device gpu):
@@ -59,7 +85,7 @@ cdef class IssuedWork:
         self.drop_all()
 
     cdef int drop_all(self) except -1:
-        self.latest = NO_STREAM
+        self.latest, self.named = NO_STREAM, None
         self.pinned, self.keepers, self.unrecorded, self.held = {}, {}, set(), []
         return 0
 
@@ -93,14 +119,14 @@ cdef class IssuedWork:
         cdef bint is_due = len(self.held) >= MOST_HELD
         cdef PyObject* array
         for index in range(len(self.held)):
-            array = PyList_GET_ITEM(self.held, index)
+            array = <PyObject*>(<Held>PyList_GET_ITEM(self.held, index)).array
             lacks_x &= array != <PyObject*>x
             lacks_out &= array != <PyObject*>out
             is_due |= references(array) == 1
         if lacks_x:
-            self.held.append(x)
+            self.held.append(held_for(x))
         if lacks_out:
-            self.held.append(out)
+            self.held.append(held_for(out))
         return self.record_all() if is_due else 0
 
     cdef int record_all(self) except -1:
@@ -120,6 +146,7 @@ cdef class IssuedWork:
                 self.gpu.leave(previous)
         else:
             self.keepers.clear()
+        self.named = None
         return 1
 
     cdef int record_now(self, size_t stream, x, out) except -1:

@@ -22,6 +22,7 @@ from ._array_kind cimport (
 from ._dtypes cimport DType, from_name
 
 import math
+import types
 
 from . import _cuda
 from ._array_kind import Unreadable
@@ -29,7 +30,11 @@ from ._array_kind import Unreadable
 
 cdef extern from *:
     """
-    #define read_descriptor(getter, x) Py_TYPE(getter)->tp_descr_get(getter, x, NULL)
+    /* `x` must be of the descriptor's class: this skips the test for that. */
+    static inline PyObject *read_descriptor(PyObject *descriptor, PyObject *x) {
+        PyGetSetDef *getter = ((PyGetSetDescrObject *)descriptor)->d_getset;
+        return getter->get(x, getter->closure);
+    }
     """
     object read_descriptor(object getter, object x)
 
@@ -90,6 +95,8 @@ cdef class AttributeKind(_NumpyTyped):
 
     cdef int read(self, x, Array* array) except -1:
         memory = read_descriptor(self.data, x)
+        if memory is None:
+            raise Unreadable("was never initialised; pass an array with memory")
         array.data = <char*><size_t>read_descriptor(self.pointer, memory)
         array.device = read_descriptor(self.device_id, memory)
         array.size = read_descriptor(self.size, x)
@@ -112,8 +119,8 @@ cdef class AttributeKind(_NumpyTyped):
 
 cdef object descriptor(attribute):
     """Looked up once: finding an attribute costs more than reading it."""
-    if not hasattr(type(attribute), "__get__"):
-        raise TypeError(f"{attribute!r} is not a descriptor")
+    if type(attribute) is not types.GetSetDescriptorType:
+        raise TypeError(f"{attribute!r} is not an attribute of a compiled class")
     return attribute
 
 

@@ -83,7 +83,7 @@ def create_all(devices: object, config: object, timeout: Timeout) -> list[Handle
             for rank, pointer in enumerate(pointers)
         ]
         for handle in handles:
-            handle.origin = uid
+            handle.origin, handle.is_all_local = uid, True
             apply_settings(handle, settings, waited)
         return handles
 

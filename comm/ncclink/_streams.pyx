@@ -1,5 +1,7 @@
 """Streams as other libraries give them."""
 
+import ctypes
+
 from . import _adapters
 from ._arguments import integer, show
 
@@ -9,6 +11,7 @@ cdef object latest_type, latest_pointer_name, latest_device_name
 
 
 cdef int read_stream(str caller, stream, int device, size_t* pointer) except -1:
+    """Returns 1 for an object that always stands for the same stream."""
     global latest_type, latest_pointer_name, latest_device_name
     cdef int home
     if type(stream) is int:
@@ -33,7 +36,7 @@ cdef int read_stream(str caller, stream, int device, size_t* pointer) except -1:
             f"{caller}: stream is on device {home}, but the communicator is on device {device}; "
             "pass a stream of that device"
         )
-    return 0
+    return 1
 
 
 cdef int learn_stream(Handle handle, size_t pointer, stream) except -1:
@@ -47,6 +50,8 @@ cdef object read_by_protocol(str caller, stream):
     if hasattr(stream, "__cuda_stream__"):
         answer = stream.__cuda_stream__
         _version, pointer = answer() if callable(answer) else answer
+    elif isinstance(stream, ctypes.c_void_p):
+        pointer = stream.value or 0
     elif isinstance(stream, bool) or not hasattr(stream, "__index__"):
         raise TypeError(
             f"{caller}: stream must be an int, a torch or CuPy CUDA stream, or an object with "

@@ -161,6 +161,11 @@ def test_the_registered_backend_runs_the_world_and_its_subgroups(rank, arrays):
     assert dist.get_backend() == "ncclink"
     check_collectives(dist.group.WORLD, arrays, False)
     check_object_collectives(dist.group.WORLD)
+    dist.set_debug_level(dist.DebugLevel.DETAIL)  # torch may then wrap the backend
+    wrapped = dist.new_group()
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    dist.all_reduce(x := arrays.put([1.0]), group=wrapped)
+    assert arrays.get(x)[0] == 3 and wrapped._get_sequence_number_for_group() > 0
     pair = dist.new_group([0, 2])
     if rank != 1:
         check_collectives(pair, arrays, True)
@@ -181,8 +186,13 @@ def test_strided_conjugate_and_trainable_tensors_get_the_logical_result(comm):
     dist.all_gather(list(matrix.t()), torch.arange(4.0)[comm.rank :: 2], group=group)
     assert matrix.tolist() == [[0, 1], [2, 3]]
     dist.all_reduce(weight := torch.nn.Parameter(torch.ones(1)), group=group)
-    backend = group._get_backend(torch.device("cpu"))  # the dispatcher would pass it a copy
-    backend.allreduce([conjugate := torch.tensor([1j]).conj()]).wait()
+    group.allreduce([conjugate := torch.tensor([1j]).conj()]).wait()
+    dist.all_reduce(negated := torch.tensor([1j]).conj().imag, group=group)
+    dist.all_gather_into_tensor(both := torch.ones(2).mul(1j).conj().imag, negated, group)
+    assert both.tolist() == [-2, -2]
+    dist.init_process_group("gloo")  # whose calls must stay as they are
+    dist.all_gather(parts := [torch.zeros(1), torch.zeros(1)], negated)
+    assert parts[1 - comm.rank].item() == -2
     assert (weight.item(), conjugate.item()) == (2, -2j)
     work = dist.all_reduce(matrix, group=group, async_op=True)
     assert work.is_completed() and work.result()[0] is matrix is work.get_future().wait()[0]

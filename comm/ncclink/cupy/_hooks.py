@@ -30,7 +30,7 @@ def _is_instance(obj: object, module_name: str, class_name: str) -> bool:
 
 
 def array_kind(x: object) -> AttributeKind | None:
-    return _Arrays(cupy.ndarray, cupy.cuda) if isinstance(x, cupy.ndarray) else None
+    return _Arrays(cupy.ndarray, cupy.cuda) if issubclass(type(x), cupy.ndarray) else None
 
 
 def dtype_named(name: str) -> Any:

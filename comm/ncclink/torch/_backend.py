@@ -17,6 +17,7 @@ from ._work import Launcher, Staging, Step, Work
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_CUDA = torch.device("cuda")
 _OPS: dict[str, Op] = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
 
 
@@ -52,7 +53,7 @@ def _with_short_forms(method: _Method) -> _Method:
             isinstance(each, list | tuple) or hasattr(each, "asyncOp") for each in arguments
         ):
             return method(self, *arguments, **keywords)
-        return getattr(backends.Backend, method.__name__)(self, *arguments, **keywords)
+        return getattr(backends.Base, method.__name__)(self, *arguments, **keywords)
 
     return cast(_Method, choose_form)
 
@@ -74,13 +75,13 @@ def device_types() -> list[str]:
     return ["cpu", "cuda"] if _nccl.is_host() else ["cuda"]
 
 
-def ours_behind(group: object) -> "NcclinkBackend | None":
+def ours_behind(group: object, device: torch.device = _CUDA) -> "NcclinkBackend | None":
     if isinstance(group, dist.ProcessGroup):
-        group = groups.backend_on(group, torch.device("cuda"))
+        group = groups.backend_on(group, device)
     return group if isinstance(group, NcclinkBackend) else None
 
 
-class NcclinkBackend(backends.Backend):  # type: ignore[misc]
+class NcclinkBackend(backends.Backend):
     supports_coalescing = True
     options = None  # torch then makes plain ones
     device_types = staticmethod(device_types)
@@ -89,6 +90,7 @@ class NcclinkBackend(backends.Backend):  # type: ignore[misc]
         self, comm: Communicator, store: Any, owns: bool, high_priority: bool = False
     ) -> None:
         super().__init__(comm.rank, comm.size)
+        backends.pass_lazy_views(ours_behind)
         self.store, self._loan, self._owns = store, _Loan(comm), owns
         self._launcher = Launcher(self._loan.open, high_priority)
         self._batch: Work | None = None
@@ -96,6 +98,9 @@ class NcclinkBackend(backends.Backend):  # type: ignore[misc]
 
     def communicator(self, caller: str) -> Communicator:
         return self._loan.open(caller)
+
+    def count_calls(self) -> int:
+        return self._launcher.launches
 
     def getBackendName(self) -> str:
         return backends.NAME

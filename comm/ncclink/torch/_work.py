@@ -130,10 +130,12 @@ class Launcher:
     def __init__(self, open_communicator: Callable[[], Communicator], high_priority: bool) -> None:
         self._open_communicator = open_communicator
         self._priority = -1 if high_priority else 0
+        self.launches = 0
         self._side: torch.cuda.Stream | None = None
 
     def launch(self, work: Work, asynchronous: bool) -> None:
         steps, work.steps = work.steps, []
+        self.launches += 1
         try:
             if is_inside_group():
                 raise UnsupportedError(

@@ -161,9 +161,6 @@ class _GroupAsBackend(NamedGroup):
     def _has_hooks(self) -> bool:
         return False
 
-    def _set_sequence_number_for_group(self) -> None:
-        pass
-
     def _start_coalescing(self, _device: object) -> None:
         self.start_coalescing()
 
@@ -182,9 +179,55 @@ class _Unavailable:
         raise changed(_BACKEND, "its Backend class is gone")
 
 
-Backend: Any = _GroupAsBackend
+Base: Any = _GroupAsBackend
 if TAKES_BACKENDS:
-    Backend = if_present(lambda: _C._distributed_c10d.Backend) or _Unavailable
+    Base = if_present(lambda: _C._distributed_c10d.Backend) or _Unavailable
+
+
+class Backend(Base):  # type: ignore[misc]
+    """A subclass gives `device_types` and `count_calls`, beside torch's public methods."""
+
+    def _set_sequence_number_for_group(self) -> None:
+        pass
+
+    def _get_sequence_number_for_group(self) -> int:
+        return int(self.count_calls())
+
+
+@functools.cache
+@needed_for(_BACKEND)
+def pass_lazy_views(is_ours: Callable[[Any, torch.device], object]) -> object:
+    """The dispatcher hands a backend a copy of a conjugated or negated view, and drops the result.
+
+    These kernels run only for such views, and leave other backends' calls as they were.
+    """
+    library = torch.library.Library("c10d", "IMPL")
+
+    def add_kernel(op: Any, key: str) -> None:
+        theirs = torch.library.get_kernel(op, key)
+        below = _C._dispatch_keyset_full_after(getattr(_C.DispatchKey, key))
+        place = [argument.name for argument in op._schema.arguments].index("process_group")
+
+        def kernel(keys: Any, *arguments: Any) -> Any:
+            if is_ours(dist.ProcessGroup.unbox(arguments[place]), _first_tensor(arguments).device):
+                return op.redispatch(keys & below, *arguments)
+            return theirs.call_boxed(keys, *arguments)
+
+        library.impl(op, kernel, key, with_keyset=True)
+
+    for name in _C._dispatch_get_all_op_names() if TAKES_BACKENDS else ():
+        if name.startswith("c10d::") and name.endswith("_"):  # those that write
+            for key in ("Conjugate", "Negative"):
+                add_kernel(getattr(torch.ops.c10d, name.removeprefix("c10d::")).default, key)
+    return library  # which the cache keeps
+
+
+def _first_tensor(values: Any) -> Any:
+    for value in values:
+        found = _first_tensor(value) if isinstance(value, list) else value
+        if isinstance(found, torch.Tensor):
+            return found
+    return None
 
 
 def prepare_for_removal(backend: Any) -> None:

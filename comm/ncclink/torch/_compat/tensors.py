@@ -10,6 +10,10 @@ from ..._errors import LibraryError
 from . import needed_for
 
 _C: Any = torch._C
+_GETTERS = (
+    *("get_layout", "get_device_type", "get_device_index", "get_dtype", "get_numel", "get_dim"),
+    *("get_sizes", "is_contiguous", "get_data_ptr"),
+)
 _MODULES = "referring to a module's tensors"
 
 
@@ -21,6 +25,7 @@ class Shortcuts(NamedTuple):
     is_conj: int
     requires_grad: int
     current_cuda_stream: int  # 0 in a build without CUDA
+    getters: tuple[int, ...]
 
 
 @functools.cache
@@ -41,10 +46,11 @@ def find_shortcuts() -> Shortcuts | None:
         address("_ZN2at6native7is_conjERKNS_6TensorE"),
         address("_ZNK3c1010TensorImpl13requires_gradEv"),
         address("aoti_torch_get_current_cuda_stream"),
+        tuple(address(f"aoti_torch_{name}") for name in _GETTERS),
     )
     probe = torch.empty(0, device="cpu")
     member = ctypes.c_size_t.from_address(id(probe) + found.member_offset).value
-    complete = found.is_neg and found.is_conj and found.requires_grad
+    complete = found.is_neg and found.is_conj and found.requires_grad and all(found.getters)
     return found if complete and member == getattr(probe, "_cdata", None) else None
 
 

@@ -25,8 +25,9 @@ def test_torch_configs_are_viewed_live_and_create_communicators(nccl):
     theirs.max_ctas = 17
     view.net_name = None  # torch's own setter crashes on this
     assert (view.max_ctas, theirs.net_name) == (17, None)
-    with pytest.raises(ncclink.UnsupportedError, match="nvls_host_mode"):
-        view.nvls_host_mode = 1
+    if ProcessGroupNCCL.get_build_nccl_version() < (2, 32, 3):
+        with pytest.raises(ncclink.UnsupportedError, match="nvls_host_mode"):
+            view.nvls_host_mode = 1
 
     options = ProcessGroupNCCL.Options()
     Config.view(options).shrink_share = True  # a field that torch does not expose

@@ -68,6 +68,10 @@ def test_the_ranks_of_one_process_can_be_closed_in_a_loop(nccl):
     first.close(2)
     second.abort()
     assert nccl.library.unkind_live_handles() == 0
+
+
+@on_unkind()
+def test_suspended_ranks_of_one_process_can_be_closed_in_a_loop(nccl):
     suspended = ncclink.Communicator.create_all()
     for each in suspended:
         each.suspend()

@@ -1,8 +1,8 @@
 """What one communicator has put on streams, and the arrays that this work still needs.
 
-Recording an event costs a driver call. On a stream that cannot vanish, that is put off until someone
-waits, or until an array has to be let go. Any other stream may be destroyed as soon as our call
-returns, so its event is recorded at once, and it is never touched again.
+Recording an event costs a driver call. On a stream that cannot vanish, that is put off until
+someone waits, or until an array has to be let go. Any other stream may be destroyed as soon as our
+call returns, so its event is recorded at once, and it is never touched again.
 """
 
 cimport cython

@@ -133,12 +133,16 @@ int cuCtxSynchronize(void) {
     return OK;
 }
 
-int cuEventRecord(Event *event, Stream *given) {
+static int record_event(Event *event, Stream *given) {
     Stream *stream = resolve(given);
     if (stream->device != event->device) return WRONG_DEVICE;
-    standin_events_recorded++;
     event->captured = stream->capturing;
     return event->stalled_in = stream->stalled_in, OK;
+}
+
+/* Only ncclink uses the driver's form. */
+int cuEventRecord(Event *event, Stream *stream) {
+    return standin_events_recorded++, record_event(event, stream);
 }
 
 int cuEventQuery(Event *event) {
@@ -183,8 +187,8 @@ SAME_AS(cudaStreamCreate, create_stream)
 SAME_AS(cudaStreamCreateWithFlags, create_stream)
 SAME_AS(cudaStreamCreateWithPriority, create_stream)
 SAME_AS(cudaEventCreateWithFlags, create_event)
-SAME_AS(cudaEventRecord, cuEventRecord)
-SAME_AS(cudaEventRecordWithFlags, cuEventRecord)
+SAME_AS(cudaEventRecord, record_event)
+SAME_AS(cudaEventRecordWithFlags, record_event)
 SAME_AS(cudaEventQuery, cuEventQuery)
 SAME_AS(cudaStreamWaitEvent, cuStreamWaitEvent)
 SAME_AS(cudaStreamIsCapturing, cuStreamIsCapturing)

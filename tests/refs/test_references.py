@@ -151,8 +151,9 @@ def test_of_module_covers_buffers_keeps_ties_and_follows_what_is_replaced():
     assert named["hidden"].local_value() is model.hidden
     model[1] = torch.nn.BatchNorm1d(2)
     assert named["1.weight"].local_value() is model[1].weight
-    scripted = torch.jit.script(model)
-    assert refs.of_module(scripted)["1.bias"].local_value() is model[1].bias
+    if torch.__version__ < "2.16":  # which has no TorchScript
+        scripted = torch.jit.script(model)
+        assert refs.of_module(scripted)["1.bias"].local_value() is model[1].bias
 
     model[2].weight = torch.nn.Parameter(torch.ones(2, 2))
     with pytest.raises(ValueError, match=r"no longer ties \['0.weight', '2.weight'\]"):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..._errors import UnsupportedError
 from . import ChangedError, Function, changed, needed_for
 
-_C: Any = torch._C
+_torch: Any = torch
 _TRACING, _COMPILING = "tracing an op", "compiling an op"
 _HALF, _RECOMPUTE = "partitioner_tag", "recompute"  # keys of a node's notes for the partitioner
 _PINNED = {"is_forward": "must_be_in_forward", "is_backward": "must_be_in_backward"}
@@ -46,8 +46,7 @@ def object_with_id(identity: int) -> object:
 
 @needed_for(_TRACING)
 def check_value(condition: Any, message: Callable[[], str]) -> None:
-    check: Callable[..., None] = torch._check_value
-    check(condition, message)
+    _torch._check_value(condition, message)
 
 
 @needed_for(_TRACING)
@@ -190,7 +189,9 @@ def pin_latest_call(tracer: Any, op: Any) -> None:
 
     _check_notes()
     call = next(node for node in reversed(tracer.graph.nodes) if node.target is op)
-    if _C._current_graph_task_id() != -1:  # torch leaves a traced Function's backward untagged
+    if (
+        _torch._C._current_graph_task_id() != -1
+    ):  # torch leaves a traced Function's backward untagged
         call.meta[_HALF] = "is_backward"
     pin(call, _Pinned())
     parts = list(call.users)

@@ -4,6 +4,9 @@ from typing import final
 class Mark: ...
 
 @final
+class Held: ...
+
+@final
 class IssuedWork:
     was_captured: bool
     def hold(self, anything: object) -> None: ...

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..._errors import UnsupportedError
 from . import ChangedError, Function, changed, needed_for
 
-_torch: Any = torch
+_C: Any = torch._C
 _TRACING, _COMPILING = "tracing an op", "compiling an op"
 _HALF, _RECOMPUTE = "partitioner_tag", "recompute"  # keys of a node's notes for the partitioner
 _PINNED = {"is_forward": "must_be_in_forward", "is_backward": "must_be_in_backward"}
@@ -46,7 +46,7 @@ def object_with_id(identity: int) -> object:
 
 @needed_for(_TRACING)
 def check_value(condition: Any, message: Callable[[], str]) -> None:
-    _torch._check_value(condition, message)
+    torch._check_value(condition, message)
 
 
 @needed_for(_TRACING)
@@ -64,11 +64,13 @@ def prepare_for_tracing(op: Any, rule: Callable[..., Any], library: Any) -> None
     `proceed(op, *args, **kwargs)` traces an op in the ordinary way.
     """
     op.ncclink_communicates = True
-    for step in (lambda: _protect(op), lambda: _on_functionalization(op, rule, library)):
+    try:
         try:
-            step()
-        except ChangedError as error:
-            _obstacles.append(str(error))
+            _on_functionalization(op, rule, library)
+        finally:
+            _protect(op)
+    except ChangedError as error:
+        _obstacles.append(str(error))
 
 
 def is_communicating(op: object) -> bool:
@@ -189,9 +191,7 @@ def pin_latest_call(tracer: Any, op: Any) -> None:
 
     _check_notes()
     call = next(node for node in reversed(tracer.graph.nodes) if node.target is op)
-    if (
-        _torch._C._current_graph_task_id() != -1
-    ):  # torch leaves a traced Function's backward untagged
+    if _C._current_graph_task_id() != -1:  # torch leaves a traced Function's backward untagged
         call.meta[_HALF] = "is_backward"
     pin(call, _Pinned())
     parts = list(call.users)

@@ -93,6 +93,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.things, self.leaked = [], []
+        self.handles_before = nccl.library.unkind_live_handles()  # a new torch's default group
         nccl.clear()
 
     def pick(self, index, wanted=lambda thing: True):
@@ -194,7 +195,7 @@ class Machine(RuleBasedStateMachine):
             pointer, thing = self.leaked.pop()
             if pointer is not True and not thing.ended:
                 assert nccl.library.ncclCommAbort(ctypes.c_void_p(pointer)) == 0
-        assert nccl.library.unkind_live_handles() == 0
+        assert nccl.library.unkind_live_handles() == self.handles_before
 
 
 def run():

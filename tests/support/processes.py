@@ -1,8 +1,10 @@
 """Decorators that run a test's body in child processes, on a chosen NCCL."""
 
+import contextlib
 import functools
 import inspect
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -17,6 +19,7 @@ from tests import doubles
 from tests.doubles.control import Unkind
 from tests.support import LOOPBACK
 from tests.support.arrays import CupyArrays, NumpyArrays, TorchArrays
+from tests.support.forking import with_torch_imported
 from tests.support.optional import reason_to_skip
 
 TIMEOUT, GPU_TIMEOUT = 180, 240
@@ -91,6 +94,14 @@ def _environment(engine, ranks):
     return {"NCCLINK_LIBRARY": "host"} | (doubles.cuda_environment() if engine == STANDIN else {})
 
 
+def _starting(test, engine=None):
+    """A test that will import torch anyway gets it imported already."""
+    uses_torch = engine in (STANDIN, TORCH_CPU, DISGUISED) or re.search(
+        r"\b(import|from) torch\b|\bops\.|torch_world", inspect.getsource(test)
+    )
+    return with_torch_imported() if uses_torch else contextlib.nullcontext()
+
+
 def _disguise(wrapper, test, supplied, extra=()):
     """Shows pytest the test's name, marks, and the arguments that pytest has to give."""
     functools.update_wrapper(wrapper, test)
@@ -123,7 +134,8 @@ def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, **fields):
                 _run_on_gpus(body, ranks, environment)
             else:
                 host = engine not in (OLD_HOST, DISGUISED)
-                ncclink.testing.run(body, ranks, TIMEOUT, host=host, env=environment)
+                with _starting(test, engine):
+                    ncclink.testing.run(body, ranks, TIMEOUT, host=host, env=environment)
 
         choices = [pytest.param(e, marks=[pytest.mark.gpu] * (e in GPU)) for e in engines]
         _disguise(wrapper, test, ("comm", "rank", "arrays"), ["engine"])
@@ -144,7 +156,8 @@ def on_unkind(version=23007, *, env=None):
 
             reported = {"UNKIND_VERSION": str(given.get("version", version))}
             environment = LOOPBACK | on_unkind_library() | reported | (env or {})
-            ncclink.testing.run(body, 1, TIMEOUT, host=False, env=environment)
+            with _starting(test):
+                ncclink.testing.run(body, 1, TIMEOUT, host=False, env=environment)
 
         return _disguise(wrapper, test, ("nccl",))
 

@@ -63,7 +63,8 @@ class Thing:
         elif self.kind == "nccl4py":
             self.obj.allreduce(tensor, tensor, nccl4py.SUM)
         elif self.kind == "torch":
-            dist.all_reduce(tensor, group=self.obj)
+            # By keyword, torch would log a refusal, and fail to describe a destroyed group.
+            dist.all_reduce(tensor, dist.ReduceOp.SUM, self.obj)
         else:
             self.obj.all_reduce(tensor)
             ncclink.ops.all_reduce(tensor, self.obj)

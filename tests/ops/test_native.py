@@ -74,7 +74,7 @@ def test_a_cpp_program_with_no_python_calls_an_op_and_runs_a_package(tmp_path):
 
 
 @pytest.mark.parametrize("copy_first", [False, True])
-@on_ranks(1, (HOST,))
+@on_ranks(1, (HOST,), fresh=True)
 def test_it_registers_once_however_it_is_loaded(comm, tmp_path, copy_first):
     copies = [shutil.copy(LIBRARY, tmp_path / f"copy{i}.so") for i in range(2)]
     if copy_first:

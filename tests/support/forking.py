@@ -99,7 +99,10 @@ def _serve():
 if __name__ == "__main__":
     gc.disable()
     torch = importlib.import_module("torch")
-    if "TORCHINDUCTOR_FX_GRAPH_CACHE" in os.environ:  # the tests that compile
+    # For the tests that compile. This import would start CUDA, which cannot be forked.
+    if "TORCHINDUCTOR_FX_GRAPH_CACHE" in os.environ and "libcuda" not in os.getenv(
+        "LD_PRELOAD", ""
+    ):
         importlib.import_module("torch._inductor.compile_fx")
     gc.freeze()
     gc.enable()

@@ -112,8 +112,11 @@ def _disguise(wrapper, test, supplied, extra=()):
     return wrapper
 
 
-def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, **fields):
-    """The body can ask for `comm` (made with the config `fields`), `rank` and `arrays`."""
+def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, fresh=False, **fields):
+    """The body can ask for `comm` (made with the config `fields`), `rank` and `arrays`.
+
+    With `fresh`, torch is not imported before the body does so.
+    """
 
     def decorate(test):
         wanted = inspect.signature(test).parameters
@@ -134,7 +137,7 @@ def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, **fields):
                 _run_on_gpus(body, ranks, environment)
             else:
                 host = engine not in (OLD_HOST, DISGUISED)
-                with _starting(test, engine):
+                with contextlib.nullcontext() if fresh else _starting(test, engine):
                     ncclink.testing.run(body, ranks, TIMEOUT, host=host, env=environment)
 
         choices = [pytest.param(e, marks=[pytest.mark.gpu] * (e in GPU)) for e in engines]

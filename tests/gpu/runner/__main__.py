@@ -67,7 +67,7 @@ def _run(names: list[str], results: Results, options: argparse.Namespace, end: f
 def main() -> int:
     start, options = time.monotonic(), _read_options()
     for name in list(os.environ):  # the tests import torch hundreds of times, and need no settings
-        if name == "PYTHONDONTWRITEBYTECODE" or name.startswith(("NCCL_", "NCCLINK_")):
+        if name.startswith(("NCCL_", "NCCLINK_", "PYTEST_ADDOPTS", "PYTHONDONTWRITEBYTECODE")):
             del os.environ[name]
     os.environ |= LOOPBACK
     if options.rehearse:

@@ -11,6 +11,7 @@ import multiprocessing
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -200,9 +201,10 @@ def check(name):
 def test_each_private_name_costs_only_its_own_feature():
     # torch cannot fork after it has traced, so one fork finds out what all the others would import.
     forks = multiprocessing.get_context("fork")
-    importlib.import_module("torch")
     with forks.Pool(1) as pool:
-        for module in pool.apply(modules_after_use):
+        modules = pool.apply(modules_after_use)
+    with mock.patch("torch.cuda.is_available", return_value=False):  # asking would start CUDA
+        for module in modules:
             with contextlib.suppress(ImportError):  # some are made at run time
                 importlib.import_module(module)
     failed = []

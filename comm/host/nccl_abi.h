@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 #define EXPORT __attribute__((visibility("default")))
@@ -49,8 +50,8 @@ typedef struct {
     size_t size;
     unsigned magic, version;
     int rank, nRanks, cudaDev, nvmlDev;
-    _Bool deviceApiSupport, multimemSupport;
+    bool deviceApiSupport, multimemSupport;
     int ginType, nLsaTeams;
-    _Bool hostRmaSupport;
+    bool hostRmaSupport;
     int railedGinType;
 } ncclCommProperties_t;

@@ -27,15 +27,21 @@ def test_every_field_of_torchs_struct_reaches_nccl_from_every_kind_of_group(nccl
         assert isinstance(made, dist.ProcessGroupNCCL.Options)
         return made
 
-    def received():
-        return decode(nccl.calls("Init", "Split")[-1].config, offsets)
+    def check_received(**changes):
+        received, expected = (
+            decode(nccl.calls("Init", "Split")[-1].config, offsets),
+            fields | changes,
+        )
+        if torch.__version__.startswith("2.15."):  # which puts its own name for the group there
+            del received["comm_name"], expected["comm_name"]
+        assert received == expected and len(expected) >= 14
 
     dist.init_process_group("nccl", pg_options=options(), device_id=torch.device("cuda", 0))
-    assert received() == fields and len(fields) >= 14
+    check_received()
     dist.new_group(pg_options=options(max_ctas=20, comm_name="new"))
-    assert received() == fields | {"max_ctas": 20, "comm_name": "new"}
+    check_received(max_ctas=20, comm_name="new")
     dist.split_group(split_ranks=[[0]], pg_options=options(max_ctas=21, comm_name="split"))
-    assert received() == fields | {"max_ctas": 21, "comm_name": "split"}
+    check_received(max_ctas=21, comm_name="split")
     dist.destroy_process_group()
 
 

@@ -28,13 +28,11 @@ def test_every_field_of_torchs_struct_reaches_nccl_from_every_kind_of_group(nccl
         return made
 
     def check_received(**changes):
-        received, expected = (
-            decode(nccl.calls("Init", "Split")[-1].config, offsets),
-            fields | changes,
-        )
+        read, expected = dict(offsets), fields | changes
         if torch.__version__.startswith("2.15."):  # which puts its own name for the group there
-            del received["comm_name"], expected["comm_name"]
-        assert received == expected and len(expected) >= 14
+            del read["commName"], expected["comm_name"]
+        assert decode(nccl.calls("Init", "Split")[-1].config, read) == expected
+        assert len(expected) >= 14
 
     dist.init_process_group("nccl", pg_options=options(), device_id=torch.device("cuda", 0))
     check_received()

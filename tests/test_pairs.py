@@ -101,7 +101,8 @@ def test_in_every_order_of_teardown_the_handle_is_freed_at_most_once_and_never_u
         for order in itertools.permutations(plan):
             objects = {"owner": create(owner, 1, 0, ncclink.unique_id())}
             objects["guest"] = share(objects["owner"], guest)
-            address, ended = nccl.calls("Init")[-1].comm, set()
+            made = nccl.calls("Init", "Split")[-1]  # a new torch splits its default group
+            address, ended = getattr(made, "child", made.comm), set()
             nccl.clear()
             for role in order:
                 if plan[role] == "collect":

@@ -10,8 +10,8 @@ from setuptools.command.build_ext import build_ext
 PACKAGE = Path("comm/ncclink")
 HOST = Path("comm/host")
 NATIVE = Path("comm/native")
-INCLUDES = [PACKAGE, PACKAGE / "include", HOST, NATIVE]
-HEADERS = sorted(str(header) for folder in INCLUDES for header in folder.glob("*.h"))
+INCLUDES = ["comm/shared", "comm/ncclink/include"]
+HEADERS = sorted(map(str, Path("comm").rglob("*.h")))
 # -O0 in CFLAGS is for quick builds; otherwise speed must not depend on how Python was built.
 OPTIMISE = [] if "-O0" in os.environ.get("CFLAGS", "") else ["-O3"]
 
@@ -23,7 +23,7 @@ class SharedLibrary(Extension):
         super().__init__(
             f"ncclink.{name}",
             sources=sorted(map(str, folder.glob("*.c"))),
-            include_dirs=list(map(str, INCLUDES)),
+            include_dirs=INCLUDES,
             depends=HEADERS,
             # torch throws its errors through the operators' kernels.
             extra_compile_args=[*OPTIMISE, "-std=gnu11", "-fvisibility=hidden", "-fexceptions"],
@@ -64,14 +64,14 @@ class Build(build_ext):
 
 modules = [
     Extension(
-        f"ncclink.{source.stem}",
+        ".".join(source.with_suffix("").parts[1:]),
         [str(source)],
-        include_dirs=list(map(str, INCLUDES)),
+        include_dirs=[*INCLUDES, str(source.parent)],
         depends=HEADERS,
         libraries=["dl"],
         extra_compile_args=[*OPTIMISE, "-g0", "-fno-plt"],
     )
-    for source in sorted(PACKAGE.glob("*.pyx"))
+    for source in sorted(PACKAGE.rglob("*.pyx"))
 ]
 directives = {"language_level": 3, "auto_pickle": False, "cdivision": True}
 

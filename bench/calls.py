@@ -7,7 +7,7 @@ from pathlib import Path
 
 import ncclink
 from bench.report import Row, Samples, compare, interleave
-from ncclink import _cuda
+from ncclink._bindings import _cuda
 from tests import doubles
 from tests.doubles.control import Cuda
 from tests.support.arrays import cupy_over, cupy_stream

@@ -23,9 +23,9 @@ import numpy
 
 import ncclink
 from bench.sweep_plot import draw
-from ncclink import _cuda
-from ncclink._placement import Placement
-from ncclink._ranks import _free_port, run_on_gpus
+from ncclink._bindings import _cuda
+from ncclink.testing._placement import Placement
+from ncclink.testing._ranks import _free_port, run_on_gpus
 from tests.support import LOOPBACK
 from tests.support.arrays import cupy_communicator
 

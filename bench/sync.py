@@ -6,10 +6,11 @@ from typing import Any
 
 import ncclink
 from bench.report import Row, Samples, compare, interleave
-from ncclink import _cuda, refs
-from ncclink._channel import DEFAULT_BUCKET
-from ncclink._placement import Placement
-from ncclink._ranks import run_on_gpus
+from ncclink import refs
+from ncclink._bindings import _cuda
+from ncclink._calls._channel import DEFAULT_BUCKET
+from ncclink.testing._placement import Placement
+from ncclink.testing._ranks import run_on_gpus
 from tests.support import LOOPBACK
 from tests.support.usage import peak_growth
 

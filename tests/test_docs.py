@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import ncclink
-from ncclink._fields import FIELDS
-from ncclink._newer import FIRST_VERSIONS
-from ncclink._versions import OLDEST_SUPPORTED, format_version
+from ncclink._base._versions import OLDEST_SUPPORTED, format_version
+from ncclink._bindings._newer import FIRST_VERSIONS
+from ncclink._config._fields import FIELDS
 from tests.doubles import ROOT, cuda_environment
 from tests.support.processes import LOOPBACK, TIMEOUT
 

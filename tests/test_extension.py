@@ -61,7 +61,7 @@ def test_an_extension_builds_against_the_header_and_the_pxd(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "cython", "-3", "in_cython.pyx"], cwd=tmp_path, check=True
     )
-    abi = Path(__file__).parents[1] / "comm" / "host"  # in place of nccl.h
+    abi = Path(__file__).parents[1] / "comm" / "shared"  # in place of nccl.h
     includes = [f"-I{each}" for each in (sysconfig.get_path("include"), ncclink.get_include(), abi)]
     for name in ("in_cython", "in_c"):
         command = [os.environ.get("CC", "cc"), "-shared", "-fPIC", *includes, f"{name}.c"]

@@ -1,75 +1,100 @@
-"""Who may import whom."""
+"""Who may import whom. Import checkers such as import-linter do not read Cython."""
 
+import graphlib
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 import ncclink
+from tests.doubles import ROOT
 
-PACKAGE = Path(__file__).parents[1] / "comm" / "ncclink"
-ADAPTERS = {"cupy": {"cupy", "cupyx"}, "torch": {"torch"}, "nccl4py": {"nccl"}, "_numpy": {"numpy"}}
-ADAPTERS |= {"_immutable": set(), "_numba": set(), "_vllm": set()}
-FEATURES = {
-    "_borrow",
-    "_init",
-    "_tcp",
-    "testing",
-    "_ranks",
-    "_rank_main",
-    "__init__",
-    "ops",
-    "refs",
-}
-COMMAND_LINE = {"_cli", "_demo", "_doctor", "__main__"}
-CYTHON = {"cython", "cpython", "libc", "posix"}
+PACKAGE = ROOT / "comm" / "ncclink"
 SOURCES = sorted(path for path in PACKAGE.rglob("*") if path.suffix in (".py", ".pyx", ".pxd"))
+# The table in the manual is the rule: {folder or module: floor}.
+FLOORS = {
+    name: int(floor)
+    for floor, names in re.findall(
+        r"^\| (\d+) \| (.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.M
+    )
+    for name in re.findall(r"`(\w+)/?`", names)
+}
+ADAPTERS = FLOORS["torch"]
+PACKAGES_ALLOWED = {
+    "_bindings": {"cuda"},
+    "_numpy": {"numpy"},
+    "cupy": {"cupy", "cupyx"},
+    "nccl4py": {"nccl"},
+    "torch": {"torch"},
+    "ops": {"torch"},
+    "testing": {"cloudpickle"},
+    "_cli": {"cupy", "numpy", "torch"},
+}
+CYTHON = {"cython", "cpython", "libc", "posix"}
 
 
-def unit_of(path):
-    return path.relative_to(PACKAGE).parts[0].partition(".")[0]
+def module_of(path):
+    return path.relative_to(PACKAGE.parent).with_suffix("").parts
 
 
-CORE = {unit_of(path) for path in SOURCES} - {*ADAPTERS, *FEATURES, *COMMAND_LINE}
+MODULES = set(map(module_of, SOURCES))
 
 
 def imports(path):
-    """Returns (outside packages, units of ours)."""
-    outside, ours = set(), set()
-    depth = len(path.relative_to(PACKAGE).parts)
-    pattern = r"^\s*(?:from (\.*)([\w.]*) c?import ([\w, ]*)|c?import ([\w.]+))"
-    text = re.sub(
-        r"import \(([\w,\s]*),\s*\)", lambda m: "import " + "".join(m[1].split()), path.read_text()
+    """Each as the parts of a module's name. A package of ours stands for its `__init__`."""
+    pattern = r"^\s*(?:from (\.*)([\w.]*) c?import (\([^)]*\)|[\w, ]*)|c?import ([\w.]+))"
+    for dots, module, names, plain in re.findall(pattern, path.read_text(), re.M):
+        start = module_of(path)[: -len(dots)] if dots else ()
+        base = (*start, *filter(None, (module or plain).split(".")))
+        for name in re.findall(r"(\w+)(?: as \w+)?", names) or [""]:
+            choices = (*base, name), (*base, name, "__init__"), (*base, "__init__")
+            yield next((each for each in choices if each in MODULES), base)
+
+
+def graph(depth):
+    """What imports what, with our names cut to `depth` parts."""
+    edges = {}
+    for path in SOURCES:
+        own = module_of(path)[:depth]
+        ours = {each[:depth] for each in imports(path) if each[0] == "ncclink"}
+        edges.setdefault(own, set()).update(ours - {own})
+    return edges
+
+
+UNITS = {unit[1]: {each[1] for each in used} for unit, used in graph(2).items()}
+FLOORED = sorted(UNITS.keys() - {"__init__", "__main__", "_host", "_lib"})
+
+
+def test_the_manual_gives_each_folder_a_floor():
+    assert sorted(FLOORS) == FLOORED
+
+
+@pytest.mark.parametrize("unit", FLOORED)
+def test_a_folder_imports_nothing_from_above_and_no_adapter_another(unit):
+    highest = FLOORS[unit] - (FLOORS[unit] == ADAPTERS)
+    # The package's `__init__` gathers the public names, which only the command line uses.
+    floors = {each: FLOORS.get(each, FLOORS["_cli"]) for each in UNITS[unit]}
+    assert {each for each, floor in floors.items() if floor > highest} == set()
+
+
+@pytest.mark.parametrize("depth", [2, None], ids=["folders", "modules"])
+def test_there_is_no_cycle(depth):
+    edges = graph(depth)
+    del edges["ncclink", "__init__"]  # it names the submodules for editors
+    graphlib.TopologicalSorter(edges).prepare()
+
+
+@pytest.mark.parametrize("unit", FLOORED)
+def test_a_folder_imports_only_its_own_outside_packages(unit):
+    used = {each[0] for path in SOURCES if module_of(path)[1] == unit for each in imports(path)}
+    assert used - sys.stdlib_module_names - CYTHON - {"ncclink"} == PACKAGES_ALLOWED.get(
+        unit, set()
     )
-    for dots, module, names, plain in re.findall(pattern, text, re.M):
-        if not dots:
-            outside.add((module or plain).partition(".")[0])
-        elif len(dots) == depth:
-            ours |= {module.partition(".")[0]} if module else set(names.replace(" ", "").split(","))
-    return outside - sys.stdlib_module_names - CYTHON, ours
 
 
-@pytest.mark.parametrize(
-    "path",
-    [p for p in SOURCES if unit_of(p) not in COMMAND_LINE],
-    ids=lambda p: str(p.relative_to(PACKAGE)),
-)
-def test_a_module_imports_only_what_its_layer_may(path):
-    unit, (outside, ours) = unit_of(path), imports(path)
-    if unit in FEATURES:
-        assert outside <= {
-            "cloudpickle",
-            "ncclink",
-            *(["torch"] if unit == "ops" else []),
-        } and ours <= CORE | FEATURES | set(ADAPTERS)
-    else:
-        assert outside <= ADAPTERS.get(unit, {"cuda"}) and ours <= CORE
-
-
-def test_the_scan_sees_imports():
-    assert imports(PACKAGE / "torch" / "_hooks.py")[0] == {"torch"}
-    assert {"_handle", "_opening"} <= imports(PACKAGE / "_communicator.pyx")[1] <= CORE
+def test_the_scan_sees_both_kinds_of_import():
+    seen = set(imports(PACKAGE / "_communicator.pyx"))
+    assert {("ncclink", "_handle", "_handle"), ("ncclink", "_lifecycle", "_opening")} <= seen
 
 
 def test_the_public_surface_is_what_all_lists():

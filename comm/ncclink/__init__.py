@@ -3,16 +3,15 @@
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 
-from ._allocation import empty
-from ._borrow import borrow
+from ._arrays._allocation import empty
+from ._base._errors import ClosedError, Error, LibraryError, NcclError, UnsupportedError
+from ._base._paths import get_include, get_library_dir
+from ._bindings._library import library_info, unique_id
+from ._calls._group import group
+from ._calls._premultiplied import premul_sum
 from ._communicator import Communicator
-from ._config import Config
-from ._errors import ClosedError, Error, LibraryError, NcclError, UnsupportedError
-from ._group import group
-from ._init import init
-from ._library import library_info, unique_id
-from ._paths import get_include, get_library_dir
-from ._premultiplied import premul_sum
+from ._config._config import Config
+from ._connect import borrow, init
 
 __version__ = "0.1.0"
 __all__ = [

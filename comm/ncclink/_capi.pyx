@@ -4,14 +4,14 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
 
-from ._group cimport OpenGroup, current_group
-from ._handle cimport Handle
+from ._calls._group cimport OpenGroup, current_group
+from ._handle._handle cimport Handle
 
-from . import _newer
-from ._arguments import show
+from ._base._arguments import show
+from ._base._errors import UnsupportedError
+from ._bindings import _newer
 from ._communicator import open_handle
-from ._config import Config
-from ._errors import UnsupportedError
+from ._config._config import Config
 
 
 cdef extern from "ncclink.h":

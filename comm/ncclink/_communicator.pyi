@@ -4,11 +4,11 @@ from typing import Any, Literal, Self, SupportsBytes, TypeAlias, TypeVar, final,
 
 from typing_extensions import Buffer
 
-from ._handle import Handle
-from ._pausing import MemoryStats
-from ._premultiplied import PremulSum
-from ._registration import Registration
-from ._waiting import Timeout
+from ._base._waiting import Timeout
+from ._calls._premultiplied import PremulSum
+from ._handle._handle import Handle
+from ._lifecycle._pausing import MemoryStats
+from ._lifecycle._registration import Registration
 
 _X = TypeVar("_X")
 _Op: TypeAlias = Literal["sum", "prod", "min", "max", "avg"] | PremulSum

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from ._call cimport (
+from ._bindings._call cimport (
     ALL_GATHER,
     ALL_REDUCE,
     ALL_TO_ALL,
@@ -14,25 +14,18 @@ from ._call cimport (
     SCATTER,
     SEND,
 )
-from ._collectives cimport collective, transfer
-from ._handle cimport Handle
+from ._calls._collectives cimport collective, transfer
+from ._handle._handle cimport Handle
 
-from . import (
-    _adapters,
-    _arguments,
-    _children,
-    _closing,
-    _launch,
-    _nccl,
-    _newer,
-    _opening,
-    _pausing,
-)
-from ._errors import ClosedError
-from ._group import refuse_inside_group
-from ._registration import Registration
-from ._store import StoreExchange
-from ._waiting import Deadline
+from ._base import _adapters, _arguments
+from ._base._errors import ClosedError
+from ._base._waiting import Deadline
+from ._bindings import _nccl, _newer
+from ._calls import _launch
+from ._calls._group import refuse_inside_group
+from ._lifecycle import _children, _closing, _opening, _pausing
+from ._lifecycle._registration import Registration
+from ._rendezvous._store import StoreExchange
 
 
 def wrap(Handle handle not None, bint owns, lender=None):

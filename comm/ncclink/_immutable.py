@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ._dlpack import ImmutableKind
-from ._waiting import Deadline
+from ._arrays._dlpack import ImmutableKind
+from ._base._waiting import Deadline
 
 
 class _Arrays(ImmutableKind):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ._ndarrays import InterfaceKind
+from ._arrays._ndarrays import InterfaceKind
 
 
 class _Arrays(InterfaceKind):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy
 
-from ._ndarrays import BufferKind
+from ._arrays._ndarrays import BufferKind
 
 
 class _Arrays(BufferKind):

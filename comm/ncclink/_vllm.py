@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from . import _arguments, _linker
-from ._adapters import Loan
-from ._errors import ClosedError
-from ._library import require_same_nccl
+from ._base import _arguments
+from ._base._adapters import Loan
+from ._base._errors import ClosedError
+from ._bindings import _linker
+from ._bindings._library import require_same_nccl
 
 
-def lend_handle(obj: Any) -> Loan | None:
-    if not any(cls.__name__ == "PyNcclCommunicator" for cls in type(obj).__mro__):
-        return None
+def lend_handle(obj: Any, _device: int | None) -> Loan:
     # Not `disabled`: some copies set that between calls.
     if not obj.available:
         raise ClosedError(

@@ -112,7 +112,7 @@ class PyNcclCommunicator:
 
 @on_unkind()
 def test_vllms_communicator_is_borrowed_for_as_long_as_it_lives(nccl):
-    from ncclink._locate import HOST_LIBRARY
+    from ncclink._bindings._locate import HOST_LIBRARY
 
     comm, x = ncclink.borrow(PyNcclCommunicator("libnccl.so.2")), nccl.cuda.array()
     gc.collect()

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from ncclink._locate import HOST_LIBRARY
+from ncclink._bindings._locate import HOST_LIBRARY
 from tests import doubles
 from tests.support.processes import on_unkind_library, python
 
@@ -147,7 +147,7 @@ def test_choosing_the_host_library_for_ncclink_does_not_capture_torch():
         import ncclink
         assert ncclink.library_info().is_host
         import torch
-        from ncclink import _linker
+        from ncclink._bindings import _linker
         print(_linker.bound_provider(mapped("libtorch_cuda.so").pop(), "ncclAllReduce"))
     """
     assert run(program, NCCLINK_LIBRARY="host").endswith("nvidia/nccl/lib/libnccl.so.2")

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from ncclink import _demo
-from ncclink._locate import HOST_LIBRARY
+from ncclink._bindings._locate import HOST_LIBRARY
+from ncclink._cli import _demo
 from tests.support.processes import LOOPBACK, TIMEOUT, gpu_environment, on_unkind_library, python
 
 
@@ -34,7 +34,7 @@ def test_the_demo_uses_real_nccl_on_a_gpu():
 
 def test_the_demo_puts_two_ranks_on_a_lone_gpu_and_says_how():
     """Only that far, since CuPy cannot allocate on the CUDA stand-in."""
-    program = "from ncclink import _demo; assert _demo._choose_engine() == (2, 1)"
+    program = "from ncclink._cli import _demo; assert _demo._choose_engine() == (2, 1)"
     said = python(program, env=on_unkind_library() | {"STANDIN_GPUS": "1"}).stdout
     assert "2 rank(s) on 1 GPU(s)" in said and "NCCL_HOSTID" in said
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import ncclink
-from ncclink._doctor import _problems, _proof, _variables
-from ncclink._ranks import _free_port
+from ncclink._cli._doctor import _problems, _proof, _variables
+from ncclink.testing._ranks import _free_port
 from tests import doubles
 from tests.support.processes import LOOPBACK, TIMEOUT, gpu_environment, on_unkind_library
 

@@ -3,9 +3,10 @@ import os
 
 import pytest
 
-from ncclink import Config, _nccl_environment
-from ncclink._effective import effective_settings
-from ncclink._nccl_environment import read_variables
+from ncclink import Config
+from ncclink._config import _environment
+from ncclink._config._effective import effective_settings
+from ncclink._config._environment import read_variables
 from tests.support.layouts import SAMPLES
 from tests.support.processes import on_unkind, python
 
@@ -20,7 +21,7 @@ AWKWARD_FILE = (
 
 @pytest.fixture(autouse=True)
 def system_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(_nccl_environment, "SYSTEM_FILE", str(tmp_path / "system.conf"))
+    monkeypatch.setattr(_environment, "SYSTEM_FILE", str(tmp_path / "system.conf"))
     return tmp_path / "system.conf"
 
 
@@ -28,10 +29,11 @@ def test_files_are_read_as_the_real_nccl_reads_them(tmp_path):
     (tmp_path / "nccl.conf").write_bytes(AWKWARD_FILE)
     program = """
         import ctypes, json, os, ncclink
-        from ncclink import _nccl, _nccl_environment
+        from ncclink._bindings import _nccl
+        from ncclink._config import _environment
 
         assert not ncclink.library_info().is_host
-        ours = {n: v.text for n, v in _nccl_environment.read_variables(_nccl.version()).items()}
+        ours = {n: v.text for n, v in _environment.read_variables(_nccl.version()).items()}
         ncclink.unique_id()  # makes NCCL copy its files into the C environment
         environ, theirs = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ"), {}
         while entry := environ[len(theirs)]:

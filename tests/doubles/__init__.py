@@ -6,24 +6,27 @@ import subprocess
 import threading
 from pathlib import Path
 
-from ncclink._locate import HOST_FOLDER, HOST_LIBRARY
+from ncclink._bindings._locate import HOST_FOLDER, HOST_LIBRARY
 
 FOLDER = Path(__file__).parent
 ROOT = FOLDER.parents[1]
-HEADERS = ROOT / "comm" / "host"
+HOST, SHARED = ROOT / "comm" / "host", ROOT / "comm" / "shared"
 
 
 def build(source, name, *flags):
     """Compiles one C file into a library called `name`, once for each version of the inputs."""
-    inputs = [Path(source), *sorted(HEADERS.glob("*.[ch]")), *sorted(FOLDER.glob("*.h"))]
+    inputs = [
+        Path(source),
+        *sorted([*HOST.glob("*.[ch]"), *SHARED.glob("*.h"), *FOLDER.glob("*.h")]),
+    ]
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, inputs)) + repr(flags).encode())
     library = ROOT / "build" / "doubles" / digest.hexdigest()[:16] / name
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         draft = library.with_suffix(f".{threading.get_native_id()}")
         options = ["-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-Wall", "-Wl,-Bsymbolic"]
-        command = [os.environ.get("CC", "cc"), *options, f"-I{HEADERS}", f"-Wl,-soname,{name}"]
-        subprocess.run([*command, source, "-o", draft, *flags], check=True)
+        command = [os.environ.get("CC", "cc"), *options, f"-I{HOST}", f"-I{SHARED}"]
+        subprocess.run([*command, source, f"-Wl,-soname,{name}", "-o", draft, *flags], check=True)
         draft.rename(library)
     return str(library)
 
@@ -43,7 +46,7 @@ def old_host_library():
 
 def disguised_host_library():
     """The host library without the symbol that marks it, so that ncclink takes it for NCCL."""
-    first, *others = sorted(HEADERS.glob("*.c"))
+    first, *others = sorted(HOST.glob("*.c"))
     hide = "-DncclinkHostSetInterruptCheck=hidden"
     return build(first, "libdisguised_host.so", hide, *map(str, others), "-ldl")
 

@@ -15,7 +15,7 @@ from tests import doubles
 from tests.gpu.runner import CannotRun, building, outcomes, plan, running
 from tests.gpu.runner.results import ON_GPUS, REHEARSAL, Results
 from tests.support.optional import reason_to_skip
-from tests.test_testing import is_running
+from tests.testing.test_testing import is_running
 
 REBUILT = "libncclink_alias.so"
 

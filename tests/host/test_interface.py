@@ -6,7 +6,7 @@ import struct
 import subprocess
 from pathlib import Path
 
-from ncclink._locate import HOST_LIBRARY
+from ncclink._bindings._locate import HOST_LIBRARY
 from tests.host.api import ARGUMENT, OK, USAGE, through_c
 
 REAL = Path(

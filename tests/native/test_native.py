@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import ncclink
-from ncclink._locate import HOST_FOLDER
-from tests.doubles import HEADERS
+from ncclink._bindings._locate import HOST_FOLDER
+from tests.doubles import SHARED
 from tests.ops.cases import cases, check_gradient, inputs
 from tests.support.processes import HOST, OLD_HOST, STANDIN, TIMEOUT, on_ranks
 
@@ -58,7 +58,7 @@ def test_a_cpp_program_with_no_python_calls_an_op_and_runs_a_package(tmp_path):
     assert ncclink.testing.run(build_and_run_from_python, 2, 400, host=True) == [90, 90]
 
     torch = Path(importlib.util.find_spec("torch").origin).parent
-    includes = [torch / "include", HEADERS, ncclink.get_include()]
+    includes = [torch / "include", SHARED, ncclink.get_include()]
     folders = [torch / "lib", HOST_FOLDER, LIBRARY.parent]
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", *(f"-I{each}" for each in includes)]
     source, code = Path(__file__).with_name("no_python.cpp"), tmp_path / "program.o"

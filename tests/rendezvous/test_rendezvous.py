@@ -9,7 +9,7 @@ import pytest
 
 import ncclink
 from ncclink import Communicator
-from ncclink._init import LAUNCHER_VARIABLES
+from ncclink._rendezvous._launchers import LAUNCHER_VARIABLES
 from tests.support.processes import HOST, LOOPBACK, TIMEOUT, on_host_library, on_ranks, on_unkind
 from tests.support.timing import in_thread, raises_on_ctrl_c
 

@@ -66,7 +66,9 @@ class _Fork:
 
 def with_torch_imported():
     """A context within which `ncclink.testing.run` forks its ranks."""
-    return mock.patch("ncclink._ranks.subprocess", SimpleNamespace(Popen=_Fork, DEVNULL=None))
+    return mock.patch(
+        "ncclink.testing._ranks.subprocess", SimpleNamespace(Popen=_Fork, DEVNULL=None)
+    )
 
 
 def _serve():

@@ -12,9 +12,9 @@ import textwrap
 import pytest
 
 import ncclink
-from ncclink._locate import host_environment
-from ncclink._placement import Placement
-from ncclink._ranks import run_on_gpus
+from ncclink._bindings._locate import host_environment
+from ncclink.testing._placement import Placement
+from ncclink.testing._ranks import run_on_gpus
 from tests import doubles
 from tests.doubles.control import Unkind
 from tests.support import LOOPBACK
@@ -62,7 +62,7 @@ def on_unkind_library():
 
 @functools.cache
 def gpu_count():
-    return int(python("from ncclink import _cuda; print(_cuda.device_count())").stdout)
+    return int(python("from ncclink._bindings import _cuda; print(_cuda.device_count())").stdout)
 
 
 def gpu_environment():

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ncclink
-from ncclink._placement import Placement
-from ncclink._ranks import run_on_gpus
+from ncclink.testing._placement import Placement
+from ncclink.testing._ranks import run_on_gpus
 from tests.support.timing import await_file
 
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 import pytest
 
 import ncclink
-from ncclink._locate import HOST_LIBRARY
+from ncclink._bindings._locate import HOST_LIBRARY
 from tests import doubles
 from tests.support.processes import (
     GPU_TORCH,

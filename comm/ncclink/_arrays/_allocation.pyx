@@ -12,10 +12,10 @@ from ._dtypes cimport DType, from_name
 
 import math
 
-from . import _cuda, _nccl, _newer
-from ._arguments import integer, show
-from ._devices import choose_device, make_current
-from ._waiting import Deadline, run_on_helper
+from .._base._arguments import integer, show
+from .._base._waiting import Deadline, run_on_helper
+from .._bindings import _cuda, _nccl, _newer
+from .._bindings._devices import choose_device, make_current
 
 
 cdef extern from "Python.h":

@@ -3,7 +3,7 @@ from typing import Any
 
 from typing_extensions import disjoint_base
 
-from ._array_kind import ArrayKind
+from ._kind import ArrayKind
 
 @disjoint_base
 class TensorKind(ArrayKind):

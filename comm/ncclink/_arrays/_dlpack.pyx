@@ -4,18 +4,6 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
-from ._array_kind cimport (
-    COMPLETE,
-    CONJUGATE,
-    HOST,
-    NEGATIVE,
-    NO_MEMORY,
-    ON_STREAM,
-    SOUND,
-    STRIDED,
-    Array,
-    ArrayKind,
-)
 from ._dlpack_abi cimport (
     DL_CPU,
     DL_CUDA,
@@ -27,8 +15,20 @@ from ._dlpack_abi cimport (
     DLTensor,
 )
 from ._dtypes cimport COMPLEX, DType, from_dlpack
+from ._kind cimport (
+    COMPLETE,
+    CONJUGATE,
+    HOST,
+    NEGATIVE,
+    NO_MEMORY,
+    ON_STREAM,
+    SOUND,
+    STRIDED,
+    Array,
+    ArrayKind,
+)
 
-from ._array_kind import Unreadable
+from ._kind import Unreadable
 
 
 cdef extern from "<stdbool.h>":

@@ -1,18 +1,18 @@
 """Element types, and how each travels through NCCL."""
 
-from ._nccl cimport (
+from .._bindings._nccl cimport (
     BFLOAT16,
     E4M3,
     E5M2,
     FLOAT16,
     FLOAT32,
     FLOAT64,
-    INT8,
     INT32,
     INT64,
-    UINT8,
+    INT8,
     UINT32,
     UINT64,
+    UINT8,
 )
 
 cdef enum:

@@ -2,7 +2,7 @@ from types import ModuleType
 
 from typing_extensions import disjoint_base
 
-from ._array_kind import ArrayKind
+from ._kind import ArrayKind
 
 @disjoint_base
 class _NumpyTyped(ArrayKind): ...

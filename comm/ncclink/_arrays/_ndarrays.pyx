@@ -7,7 +7,8 @@ from cpython.buffer cimport (
     PyObject_GetBuffer,
 )
 
-from ._array_kind cimport (
+from ._dtypes cimport DType, from_name
+from ._kind cimport (
     ANY_DEVICE,
     CANNOT_TELL,
     COMPLETE,
@@ -19,13 +20,12 @@ from ._array_kind cimport (
     Array,
     ArrayKind,
 )
-from ._dtypes cimport DType, from_name
 
 import math
 import types
 
-from . import _cuda
-from ._array_kind import Unreadable
+from .._bindings import _cuda
+from ._kind import Unreadable
 
 
 cdef extern from *:

@@ -1,4 +1,4 @@
-from ._array_kind cimport Array, ArrayKind
+from ._kind cimport Array, ArrayKind
 
 cdef enum Use:
     SHAPE_ONLY, INPUT, OUTPUT

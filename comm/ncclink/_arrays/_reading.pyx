@@ -1,22 +1,14 @@
 """Reads any array, and refuses whatever NCCL would misread."""
 
-from ._array_kind cimport (
-    ANY_DEVICE,
-    CONJUGATE,
-    HOST,
-    NEGATIVE,
-    NO_MEMORY,
-    SOUND,
-    STRIDED,
-)
-from ._nccl cimport nccl
+from .._bindings._nccl cimport nccl
+from ._kind cimport ANY_DEVICE, CONJUGATE, HOST, NEGATIVE, NO_MEMORY, SOUND, STRIDED
 
 import weakref
 
-from . import _adapters
-from ._arguments import show
-from ._array_kind import Unreadable
+from .._base import _adapters
+from .._base._arguments import show
 from ._dlpack import CapsuleKind
+from ._kind import Unreadable
 from ._ndarrays import InterfaceKind
 
 cdef object kinds = weakref.WeakKeyDictionary()

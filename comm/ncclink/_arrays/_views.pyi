@@ -1,6 +1,6 @@
 from typing import Any, final
 
-from ._array_kind import ArrayKind
+from ._kind import ArrayKind
 
 def item_size(dtype: str) -> int: ...
 

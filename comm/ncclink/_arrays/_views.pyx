@@ -2,11 +2,11 @@
 
 cimport cython
 
-from ._array_kind cimport HOST, NO_MEMORY, ON_STREAM, SOUND, Array, ArrayKind
-from ._arrays cimport INPUT, kind_of, read_array
 from ._dtypes cimport DType, from_name
+from ._kind cimport HOST, NO_MEMORY, ON_STREAM, SOUND, Array, ArrayKind
+from ._reading cimport INPUT, kind_of, read_array
 
-from ._array_kind import Unreadable
+from ._kind import Unreadable
 
 cdef dict dtype_names = {}
 

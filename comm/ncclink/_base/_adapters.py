@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from ._waiting import Timeout
 
-_HOOKS = {
+_VLLM = "PyNcclCommunicator"  # many projects have a copy of this class, so it goes by its name
+_HOOKS = {  # by the top module of an object's class
+    _VLLM: "ncclink._vllm",
     "cupy": "ncclink.cupy._hooks",
     "cupy_backends": "ncclink.cupy._hooks",
     "cupyx": "ncclink.cupy._hooks",
@@ -33,7 +35,8 @@ class Loan(NamedTuple):
 def ask(hook_name: str, subject: object, *arguments: object) -> Any:
     """Calls a hook of the adapter for `subject`'s library. None means that it does not apply."""
     for cls in type(subject).__mro__:
-        module_name = _HOOKS.get(str(cls.__module__).partition(".")[0])
+        library = str(cls.__module__).partition(".")[0]
+        module_name = _HOOKS.get(_VLLM if cls.__name__ == _VLLM else library)
         if module_name is not None:
             module = importlib.import_module(module_name)
             hook: Callable[..., Any] | None = getattr(module, hook_name, None)

@@ -6,7 +6,7 @@ import warnings
 from types import FrameType
 from typing import Any
 
-_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Error(RuntimeError):

@@ -8,8 +8,8 @@ cimport cython
 from libc.string cimport memcpy
 from posix.dlfcn cimport dlsym
 
+from .._base._errors import Error
 from . import _linker
-from ._errors import Error
 
 cdef enum:
     NOT_READY = 600

@@ -1,6 +1,7 @@
 """Which GPU a communicator is on."""
 
-from . import _arguments, _cuda, _nccl
+from .._base import _arguments
+from . import _cuda, _nccl
 
 
 def gpu_count() -> int:

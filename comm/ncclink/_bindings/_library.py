@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from .._base._errors import LibraryError
+from .._base._versions import split_version
 from . import _linker, _nccl
-from ._errors import LibraryError
-from ._versions import split_version
 
 
 class LibraryInfo(NamedTuple):

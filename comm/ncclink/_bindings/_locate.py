@@ -5,11 +5,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from .._base._errors import LibraryError
 from . import _linker
-from ._errors import LibraryError
 
 SONAME = "libnccl.so.2"
-HOST_FOLDER = Path(__file__).resolve().with_name("_host")
+HOST_FOLDER = Path(__file__).resolve().parents[1] / "_host"
 HOST_LIBRARY = HOST_FOLDER / "libncclink_host.so"
 HOST_ALIAS = HOST_FOLDER / "libncclink_alias.so"
 

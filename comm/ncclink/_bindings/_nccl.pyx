@@ -13,9 +13,9 @@ from ._call cimport ALL_REDUCE, Call, Defect, bind_data_calls, issue_call, relea
 import os
 import threading
 
+from .._base._errors import LibraryError, NcclError
+from .._base._versions import OLDEST_SUPPORTED, format_version
 from . import _linker, _locate
-from ._errors import LibraryError, NcclError
-from ._versions import OLDEST_SUPPORTED, format_version
 
 
 cdef extern from "Python.h":

@@ -11,8 +11,8 @@ from ._nccl cimport Slot, UniqueId, check, load, nccl
 
 import array
 
-from ._errors import UnsupportedError
-from ._versions import format_version
+from .._base._errors import UnsupportedError
+from .._base._versions import format_version
 
 FIRST_VERSIONS = {
     "ncclCommDeregister": 21901,

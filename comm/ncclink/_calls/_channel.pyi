@@ -1,8 +1,8 @@
 from types import TracebackType
 from typing import Self, final
 
-from ._call import Operation
-from ._handle import Handle
+from .._bindings._call import Operation
+from .._handle._handle import Handle
 
 DEFAULT_BUCKET: int
 HEADER_BYTES: int

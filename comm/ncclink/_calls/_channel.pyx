@@ -8,16 +8,16 @@ cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.string cimport memmove
 
-from ._call cimport ALL_GATHER, BROADCAST, Call, Operation
-from ._handle cimport Handle
+from .._bindings._call cimport ALL_GATHER, BROADCAST, Call, Operation
+from .._bindings._nccl cimport SUM, UINT8, nccl
+from .._handle._handle cimport Handle
 from ._launch cimport launch_now
-from ._nccl cimport SUM, UINT8, nccl
 
 import mmap
 
-from ._errors import Error
+from .._base._errors import Error
+from .._base._waiting import Deadline
 from ._group import refuse_inside_group
-from ._waiting import Deadline
 
 DEFAULT_BUCKET = 8 << 20
 # Every protocol opens with an all-gather of this size, so ranks in different ones can tell.

@@ -1,8 +1,9 @@
 """From arrays to a `Call`: the rules for sizes, results, overlap, reductions and streams."""
 
-from ._array_kind cimport COMPLETE, HOST, ROWS_UNREAD, Array, ArrayKind
-from ._arrays cimport INPUT, OUTPUT, SHAPE_ONLY, Use, read_array
-from ._call cimport (
+from .._arrays._dtypes cimport BOOLEAN, COMPLEX, OPAQUE, DType
+from .._arrays._kind cimport COMPLETE, HOST, ROWS_UNREAD, Array, ArrayKind
+from .._arrays._reading cimport INPUT, OUTPUT, SHAPE_ONLY, Use, read_array
+from .._bindings._call cimport (
     ALL_GATHER,
     ALL_REDUCE,
     ALL_TO_ALL,
@@ -14,13 +15,12 @@ from ._call cimport (
     SEND,
     Call,
 )
-from ._cuda cimport LEGACY_STREAM, is_capturing
-from ._dtypes cimport BOOLEAN, COMPLEX, OPAQUE, DType
+from .._bindings._cuda cimport LEGACY_STREAM, is_capturing
+from .._bindings._nccl cimport AVG, E4M3, MAX, MIN, PROD, SUM
 from ._launch cimport check_float8_reduction, check_peer, launch, launch_premultiplied, read_rank
-from ._nccl cimport AVG, E4M3, MAX, MIN, PROD, SUM
 from ._streams cimport learn_stream, read_stream
 
-from ._arguments import show
+from .._base._arguments import show
 from ._premultiplied import PremulSum
 
 cdef dict REDUCTIONS = {"sum": SUM, "prod": PROD, "min": MIN, "max": MAX, "avg": AVG}

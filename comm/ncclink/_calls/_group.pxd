@@ -1,5 +1,5 @@
-from ._call cimport Call
-from ._handle cimport Handle
+from .._bindings._call cimport Call
+from .._handle._handle cimport Handle
 
 cdef class OpenGroup:
     cdef int depth

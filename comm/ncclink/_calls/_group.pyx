@@ -2,14 +2,14 @@
 
 cimport cython
 
-from ._call cimport RECV, SEND, block_bytes, issue_call
-from ._cuda cimport Device
-from ._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
+from .._bindings._call cimport RECV, SEND, block_bytes, issue_call
+from .._bindings._cuda cimport Device
+from .._bindings._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
 
 import os
 import threading
 
-from ._errors import Error
+from .._base._errors import Error
 
 cdef object per_thread = threading.local()
 
@@ -217,8 +217,7 @@ cdef class group:
         try:
             end_outermost(current)
             if current.pending:
-                from ._checking import compare_and_launch  # which needs this module
-                compare_and_launch(current.pending, True)
+                (<Handle>current.pending[0].handle).compare(current.pending, True)
         except Exception as late:
             if error is None:
                 raise

@@ -1,5 +1,5 @@
-from ._call cimport Call
-from ._handle cimport Handle
+from .._bindings._call cimport Call
+from .._handle._handle cimport Handle
 
 cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except -1
 cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) except -1

@@ -1,8 +1,8 @@
 from collections.abc import Callable
 from typing import TypeVar, final
 
-from ._handle import Handle
-from ._waiting import Deadline
+from .._base._waiting import Deadline
+from .._handle._handle import Handle
 
 _T = TypeVar("_T")
 

@@ -2,7 +2,7 @@
 
 cimport cython
 
-from ._call cimport (
+from .._bindings._call cimport (
     ALL_REDUCE,
     BARRIER,
     BROADCAST,
@@ -13,15 +13,15 @@ from ._call cimport (
     Operation,
     issue_call,
 )
-from ._cuda cimport PER_THREAD_STREAM, is_capturing
+from .._bindings._cuda cimport PER_THREAD_STREAM, is_capturing
+from .._bindings._nccl cimport AVG, E4M3, E5M2, SUCCESS, SUM, UINT8, nccl
 from ._group cimport OpenGroup, current_group, open_groups
-from ._nccl cimport AVG, E4M3, E5M2, SUCCESS, SUM, UINT8, nccl
 from ._streams cimport read_stream
 
-from . import _newer
-from ._arguments import integer
-from ._errors import UnsupportedError
-from ._versions import format_version
+from .._base._arguments import integer
+from .._base._errors import UnsupportedError
+from .._base._versions import format_version
+from .._bindings import _newer
 
 cdef int HAS_FLOAT8 = 22403
 cdef char host_scratch[8]
@@ -29,7 +29,7 @@ cdef char host_scratch[8]
 
 cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except -1:
     """`x` and `out` own the buffers. With `hold`, they are kept until the stream is done."""
-    if handle.compares_calls:
+    if handle.compare is not None:
         return compare_first(handle, caller, call, x, out, hold, None)
     return launch_now(handle, caller, call, x, out, hold)
 
@@ -74,7 +74,7 @@ cdef int launch_premultiplied(
     Handle handle, str caller, Call* call, x, out, bint hold, factor
 ) except -1:
     """NCCL's op exists only for this call, so nobody has to destroy it."""
-    if handle.compares_calls:
+    if handle.compare is not None:
         return compare_first(handle, caller, call, x, out, hold, factor)
     return launch_with_factor(handle, caller, call, x, out, hold, factor)
 
@@ -129,8 +129,7 @@ cdef int compare_first(Handle handle, str caller, Call* call, x, out, bint hold,
     if handle.gpu is not None and call.on_stream and is_capturing(call.stream):
         pending.launch()  # a comparison makes the host wait, which a capture cannot
     elif group is None:
-        from ._checking import compare_and_launch  # which needs this module
-        compare_and_launch([pending], False)
+        handle.compare([pending], False)
     else:
         handle.enter(caller)
         try:

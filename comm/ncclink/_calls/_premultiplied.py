@@ -5,8 +5,8 @@ import numbers
 import struct
 from typing import Any, NamedTuple
 
-from ._arguments import show
-from ._views import View, checked_view
+from .._arrays._views import View, checked_view
+from .._base._arguments import show
 
 _FORMATS = {"float16": "e", "float32": "f", "float64": "d", "int8": "b", "uint8": "B"}
 _FORMATS |= {"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"}

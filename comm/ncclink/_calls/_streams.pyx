@@ -2,8 +2,8 @@
 
 import ctypes
 
-from . import _adapters
-from ._arguments import integer, show
+from .._base import _adapters
+from .._base._arguments import integer, show
 
 # For each library's stream type, the attributes that hold its pointer and its device.
 cdef dict attributes_by_type = {}

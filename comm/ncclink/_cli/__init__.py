@@ -6,9 +6,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from . import __version__
-from ._errors import Error
-from ._locate import host_environment
+from .. import __version__
+from .._base._errors import Error
+from .._bindings._locate import host_environment
 
 
 def _run_on_host_library(command: list[str]) -> int:

@@ -8,9 +8,10 @@ from typing import Any
 
 import ncclink
 
-from . import _cuda, testing
-from ._placement import Placement
-from ._ranks import run_on_gpus
+from .. import testing
+from .._bindings import _cuda
+from ..testing._placement import Placement
+from ..testing._ranks import run_on_gpus
 
 _VALUES = (1.0, 2.0, 3.0, 4.0)
 _RANKS, _TIMEOUT = 2, 300

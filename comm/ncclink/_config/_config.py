@@ -2,12 +2,13 @@
 
 from typing import Any, Generic, Self, TypeVar, overload
 
-from . import _adapters, _arguments, _nccl
-from ._config_struct import ConfigStruct
+from .._base import _adapters, _arguments
+from .._base._errors import UnsupportedError
+from .._base._versions import format_version
+from .._bindings import _nccl
 from ._effective import Setting, effective_settings
-from ._errors import UnsupportedError
 from ._fields import FIELDS, Value, checked, unknown_field_message
-from ._versions import format_version
+from ._struct import ConfigStruct
 
 _PICKLE_FORMAT = 1
 T = TypeVar("T")

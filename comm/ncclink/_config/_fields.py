@@ -3,7 +3,7 @@
 import difflib
 from dataclasses import dataclass
 
-from ._arguments import INT_MAX, integer, show
+from .._base._arguments import INT_MAX, integer, show
 
 Value = int | str | None
 

@@ -3,7 +3,7 @@
 from cpython.ref cimport Py_INCREF
 from libc.limits cimport INT_MIN
 
-from ._linker import is_readable
+from .._bindings._linker import is_readable
 
 cdef unsigned int MAGIC = 0xCAFEBEEFU
 cdef unsigned int NEWEST_VERSION = 23207

@@ -1,10 +1,10 @@
 """The checks on a config that need to know the NCCL."""
 
+from .._base._errors import UnsupportedError, warn
+from .._base._versions import format_version
 from ._config import Config
 from ._effective import CONFIG, DEFAULT, Setting, effective_settings
-from ._errors import UnsupportedError, warn
 from ._fields import FIELDS, VALUE_SINCE
-from ._versions import format_version
 
 _MOST_RMA_CONTEXTS = 65536
 _WHY_CHANGED = {

@@ -1,6 +1,6 @@
-from ._cuda cimport Device
+from .._base._lock cimport Lock
+from .._bindings._cuda cimport Device
 from ._issued_work cimport IssuedWork
-from ._lock cimport Lock
 
 cdef class Handle:
     cdef object __weakref__
@@ -8,7 +8,7 @@ cdef class Handle:
     cdef readonly int size, rank, device
     cdef readonly bint owned, closed, aborted, revoked, suspended
     cdef public bint nonblocking
-    cdef readonly bint compares_calls
+    cdef object compare  # under NCCLINK_CHECK, what launches calls once the ranks agree on them
     cdef readonly double timeout
     cdef readonly Device gpu
     cdef readonly IssuedWork work

@@ -3,12 +3,12 @@ from collections.abc import Callable
 from typing import Any, final
 from weakref import WeakKeyDictionary
 
-from ._cuda import Device
-from ._effective import Setting
+from .._base._lock import Lock
+from .._base._waiting import Deadline
+from .._bindings._cuda import Device
+from .._bindings._nccl import Slot
+from .._config._effective import Setting
 from ._issued_work import IssuedWork
-from ._lock import Lock
-from ._nccl import Slot
-from ._waiting import Deadline
 
 def find_handle(pointer: int) -> Handle | None: ...
 def open_handles() -> list[Handle]: ...

@@ -4,7 +4,7 @@ cimport cython
 from cpython.pylifecycle cimport Py_IsInitialized
 from posix.unistd cimport getpid
 
-from ._nccl cimport IN_PROGRESS, SUCCESS, async_state, check
+from .._bindings._nccl cimport IN_PROGRESS, SUCCESS, async_state, check
 
 import collections
 import os
@@ -12,12 +12,11 @@ import weakref
 from functools import partial
 from warnings import warn
 
-from . import _nccl
-from ._devices import open_gpu
-from ._errors import ClosedError, Error, NcclError
-from ._waiting import Deadline
+from .._base._errors import ClosedError, Error, NcclError
+from .._base._waiting import Deadline
+from .._bindings import _nccl
+from .._bindings._devices import open_gpu
 
-cdef tuple OFF = ("", "0", "false", "no", "off")
 cdef str RECOVERY = "go on with shrink(), or call abort() and create a new one"
 cdef object handles = weakref.WeakValueDictionary()
 
@@ -52,7 +51,9 @@ os.register_at_fork(after_in_child=_disown_after_fork)
 cdef class Handle:
     """`refusal` is None while calls are allowed, and then makes the error that they get."""
 
-    def __init__(self, size_t pointer, int size, int rank, int device, bint owned, double timeout):
+    def __init__(
+        self, size_t pointer, int size, int rank, int device, bint owned, double timeout, compare
+    ):
         self.size, self.rank, self.device, self.timeout = size, rank, device, timeout
         self.gpu = open_gpu(device)
         self.work = IssuedWork(self.gpu)
@@ -60,7 +61,7 @@ cdef class Handle:
         self.owners, self.registrations, self.unfinished_slots = {}, [], []
         self.origin = object()  # equal for the ranks of one communicator, where we can tell
         self.children, self.unfinished_calls = collections.Counter(), set()
-        self.compares_calls = os.environ.get("NCCLINK_CHECK", "").lower() not in OFF
+        self.compare = compare
         self.kept = weakref.WeakKeyDictionary()  # for each view, what lives until it closes
         stale = handles.get(pointer)
         if stale is not None:

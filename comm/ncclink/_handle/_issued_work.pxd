@@ -1,4 +1,4 @@
-from ._cuda cimport LEGACY_STREAM, Device
+from .._bindings._cuda cimport LEGACY_STREAM, Device
 
 cdef class Mark:
     cdef void* event

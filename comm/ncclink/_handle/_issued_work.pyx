@@ -9,7 +9,7 @@ cimport cython
 from cpython.list cimport PyList_GET_ITEM
 from cpython.object cimport PyObject
 
-from ._cuda cimport (
+from .._bindings._cuda cimport (
     LEGACY_STREAM,
     PER_THREAD_STREAM,
     default_stream_is_forbidden,
@@ -21,7 +21,7 @@ from ._cuda cimport (
 import collections
 import os
 
-from ._errors import Error
+from .._base._errors import Error
 
 
 cdef extern from "Python.h":

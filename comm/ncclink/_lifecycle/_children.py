@@ -4,19 +4,21 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import _arguments, _nccl, _newer
-from ._call import Defect
+from .._base import _arguments
+from .._base._errors import ClosedError, Error, NcclError, UnsupportedError
+from .._base._waiting import Deadline, Timeout
+from .._bindings import _nccl, _newer
+from .._bindings._call import Defect
+from .._config._config import Config
+from .._config._effective import Setting
+from .._config._use import prepare
+from .._handle._handle import Handle
+from .._watch._checking import checker
 from ._closing import abort_unseen, discard
-from ._config import Config
-from ._config_use import prepare
-from ._effective import Setting
-from ._errors import ClosedError, Error, NcclError, UnsupportedError
-from ._handle import Handle
 from ._interrupting import aborting_when
 from ._managing import finish, manage, was_ended
 from ._opening import apply_settings, await_handles
 from ._pausing import START_AGAIN, revoke_now, stop_work
-from ._waiting import Deadline, Timeout
 
 _NO_COLOR = -1
 _COMPARES_NET_NAMES = 22807
@@ -98,7 +100,7 @@ class _Child:
         except NcclError:
             self.discard(pointer)
             raise
-        child = Handle(pointer, size, rank, parent.device, True, self._deadline.seconds)
+        child = Handle(pointer, size, rank, parent.device, True, self._deadline.seconds, checker())
         child.origin, child.has_shared = origin, self.shares
         child.is_all_local = parent.is_all_local and self._caller != "grow"
         if self._settings is None:

@@ -8,15 +8,15 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from . import _nccl
-from ._devices import make_current
-from ._errors import ClosedError, Error, NcclError, warn
-from ._group import refuse_inside_group
-from ._handle import Handle, open_handles
+from .._base._errors import ClosedError, Error, NcclError, warn
+from .._base._waiting import Deadline, Timeout, run_on_helper, start_thread
+from .._bindings import _nccl
+from .._bindings._devices import make_current
+from .._bindings._nccl import IN_PROGRESS
+from .._bindings._operators import unbind_communicator
+from .._calls._group import refuse_inside_group
+from .._handle._handle import Handle, open_handles
 from ._interrupting import GRACE, evict, is_possible, resume_alone
-from ._native import unbind_communicator
-from ._nccl import IN_PROGRESS
-from ._waiting import Deadline, Timeout, run_on_helper, start_thread
 
 # Closed ranks, whose handles end with that of their communicator's last rank in this process.
 _closed_early: dict[object, list[Handle]] = {}

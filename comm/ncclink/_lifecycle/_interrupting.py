@@ -8,12 +8,12 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from . import _nccl, _newer
-from ._call import Defect
-from ._devices import make_current
-from ._errors import NcclError
-from ._handle import Handle
-from ._waiting import SLICE, start_thread
+from .._base._errors import NcclError
+from .._base._waiting import SLICE, start_thread
+from .._bindings import _nccl, _newer
+from .._bindings._call import Defect
+from .._bindings._devices import make_current
+from .._handle._handle import Handle
 
 GRACE = 1.0  # the seconds in which a thread that only polls will have left
 _GROUPS_ABORTS = 22203

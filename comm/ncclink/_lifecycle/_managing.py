@@ -4,13 +4,13 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from . import _nccl
+from .._base._errors import Error, NcclError
+from .._base._waiting import Deadline, run_on_helper
+from .._bindings import _nccl
+from .._bindings._devices import make_current
+from .._calls._group import refuse_inside_group
+from .._handle._handle import Handle
 from ._closing import poll
-from ._devices import make_current
-from ._errors import Error, NcclError
-from ._group import refuse_inside_group
-from ._handle import Handle
-from ._waiting import Deadline, run_on_helper
 
 _T = TypeVar("_T")
 _stops_at_start = threading.local()

@@ -3,18 +3,20 @@
 import threading
 from collections.abc import Callable, Iterable
 
-from . import _arguments, _linker, _nccl
-from ._adapters import Loan
+from .._base import _arguments
+from .._base._adapters import Loan
+from .._base._errors import Error, NcclError
+from .._base._waiting import Deadline, Timeout, run_on_helper
+from .._bindings import _linker, _nccl
+from .._bindings._devices import choose_device, gpu_count, make_current
+from .._bindings._nccl import IN_PROGRESS
+from .._calls._group import refuse_inside_group
+from .._config._effective import Setting, effective_settings
+from .._config._use import prepare
+from .._handle._handle import Handle, find_handle
+from .._watch._checking import checker
 from ._closing import abort_unseen, discard, poll
-from ._config_use import prepare
-from ._devices import choose_device, gpu_count, make_current
-from ._effective import Setting, effective_settings
-from ._errors import Error, NcclError
-from ._group import refuse_inside_group
-from ._handle import Handle, find_handle
 from ._interrupting import aborting_when
-from ._nccl import IN_PROGRESS
-from ._waiting import Deadline, Timeout, run_on_helper
 
 Start = Callable[[_nccl.Slot, int, bytes, int, int], int]  # as `_nccl.init_rank`
 
@@ -43,7 +45,7 @@ def create(
         with aborting_when(lambda: blocks and abandoned.is_set(), slot, index):
             result = start(slot, size, uid, rank, copy.unsafe_get_ptr())
         (pointer,), waited = await_handles(caller, result, [slot], abandoned.is_set)
-        handle = Handle(pointer, size, rank, index, True, deadline.seconds)
+        handle = Handle(pointer, size, rank, index, True, deadline.seconds, checker())
         handle.origin = uid
         apply_settings(handle, settings, waited)
         return handle
@@ -79,7 +81,7 @@ def create_all(devices: object, config: object, timeout: Timeout) -> list[Handle
         result = ended if result in (_nccl.SUCCESS, IN_PROGRESS) else result
         pointers, waited = await_handles(caller, result, slots, abandoned.is_set)
         handles = [
-            Handle(pointer, size, rank, indices[rank], True, deadline.seconds)
+            Handle(pointer, size, rank, indices[rank], True, deadline.seconds, checker())
             for rank, pointer in enumerate(pointers)
         ]
         for handle in handles:
@@ -143,6 +145,6 @@ def _adopt_afresh(deadline: Deadline, pointer: int, earlier: Handle | None) -> H
     if earlier and not earlier.refusal and identity == (earlier.size, earlier.rank, earlier.device):
         return earlier
     gpu_count()  # loads the driver, which the handle needs to follow streams
-    handle = Handle(pointer, *identity, False, deadline.seconds)
+    handle = Handle(pointer, *identity, False, deadline.seconds, checker())
     handle.nonblocking = waited or not effective_settings({}, _nccl.version())["blocking"].value
     return handle

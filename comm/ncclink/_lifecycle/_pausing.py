@@ -4,15 +4,15 @@ import threading
 from functools import partial
 from typing import NamedTuple
 
-from . import _nccl, _newer
+from .._base._errors import Error, UnsupportedError
+from .._base._waiting import Deadline, Timeout, run_on_helper
+from .._bindings import _nccl, _newer
+from .._bindings._devices import make_current
+from .._calls._group import refuse_inside_group
+from .._handle._handle import Handle
 from ._closing import poll
-from ._devices import make_current
-from ._errors import Error, UnsupportedError
-from ._group import refuse_inside_group
-from ._handle import Handle
 from ._interrupting import GRACE, evict
 from ._managing import finish, manage
-from ._waiting import Deadline, Timeout, run_on_helper
 
 START_AGAIN = "call abort(), and create a new communicator"
 _SUSPEND_MEMORY = 1

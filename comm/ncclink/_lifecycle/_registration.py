@@ -4,13 +4,13 @@ import weakref
 from types import TracebackType
 from typing import Any, Self
 
-from . import _nccl, _newer
-from ._errors import ClosedError
-from ._group import refuse_inside_group
-from ._handle import Handle
+from .._arrays._views import checked_view
+from .._base._errors import ClosedError
+from .._base._waiting import Deadline, Timeout
+from .._bindings import _nccl, _newer
+from .._calls._group import refuse_inside_group
+from .._handle._handle import Handle
 from ._managing import finish, manage
-from ._views import checked_view
-from ._waiting import Deadline, Timeout
 
 _WINDOW_ALIGNMENT = 4096
 # What NCCL has registered must outlive any Python object, even a handle that was dropped.

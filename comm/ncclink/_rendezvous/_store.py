@@ -8,9 +8,9 @@ token. Nothing stale can carry either.
 import secrets
 from typing import Any
 
-from . import _nccl
-from ._arguments import show
-from ._waiting import Deadline
+from .._base._arguments import show
+from .._base._waiting import Deadline
+from .._bindings import _nccl
 
 _TOKEN_BYTES = 16
 

@@ -9,10 +9,10 @@ import ipaddress
 import socket
 import struct
 
-from . import _nccl
-from ._arguments import ID_BYTES
-from ._errors import Error
-from ._waiting import SLICE, Deadline
+from .._base._arguments import ID_BYTES
+from .._base._errors import Error
+from .._base._waiting import SLICE, Deadline
+from .._bindings import _nccl
 
 _HELLO = struct.Struct("!8sII")  # greeting, size, rank
 _GREETING = b"ncclink1"

@@ -5,15 +5,16 @@ descriptions travel in one group too, so they wait for each other no more than i
 """
 
 import contextlib
+import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ._call import Operation
-from ._channel import HEADER_BYTES, Channel
-from ._errors import Error, MismatchError
-from ._group import group
-from ._handle import Handle
-from ._launch import PendingCall
+from .._base._errors import Error, MismatchError
+from .._bindings._call import Operation
+from .._calls._channel import HEADER_BYTES, Channel
+from .._calls._group import group
+from .._calls._launch import PendingCall
+from .._handle._handle import Handle
 
 _MAGIC = b"nclkchk1"
 _RECORD = struct.Struct(f"<8siQiiii{HEADER_BYTES - 36}x")
@@ -158,7 +159,13 @@ def _compare_in_rounds(
     return differing + _compare(channels, later)
 
 
-def compare_and_launch(calls: Sequence[PendingCall], grouped: bool) -> None:
+def checker() -> Callable[[Sequence[PendingCall], bool], None] | None:
+    """What a new handle passes its calls through, or None."""
+    is_off = os.environ.get("NCCLINK_CHECK", "").lower() in ("", "0", "false", "no", "off")
+    return None if is_off else _compare_and_launch
+
+
+def _compare_and_launch(calls: Sequence[PendingCall], grouped: bool) -> None:
     """Launches those on which the ranks agree, since other ranks may be waiting for them."""
     plans: dict[Handle, list[_Comparison]] = {}
     for call in calls:

@@ -2,8 +2,8 @@
 
 from typing import Any as _Any
 
+from .._base._errors import missing_package as _missing_package
 from .._communicator import Communicator as _Communicator
-from .._errors import missing_package as _missing_package
 
 try:
     import cupy as _cupy  # noqa: F401

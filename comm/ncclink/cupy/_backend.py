@@ -8,9 +8,9 @@ from ._binding import nccl  # noqa: F401  (before cupyx, which would load an NCC
 import cupy
 from cupyx.distributed import NCCLBackend
 
+from .._base._errors import UnsupportedError
+from .._calls._group import group
 from .._communicator import Communicator
-from .._errors import UnsupportedError
-from .._group import group
 from ._lent import lend
 
 

@@ -4,8 +4,8 @@ import contextlib
 import importlib
 from typing import Any
 
-from .._errors import LibraryError
-from .._library import library_info, nccl_called_by, require_same_nccl
+from .._base._errors import LibraryError
+from .._bindings._library import library_info, nccl_called_by, require_same_nccl
 
 # Ours first: CuPy takes a copy that is already loaded, and its own choice may be too old for torch.
 with contextlib.suppress(LibraryError):

@@ -4,10 +4,10 @@ from typing import Any
 
 import cupy
 
-from .._config import Config
-from .._config_struct import has_magic
-from .._config_use import write_into
-from .._errors import UnsupportedError
+from .._base._errors import UnsupportedError
+from .._config._config import Config
+from .._config._struct import has_magic
+from .._config._use import write_into
 from ._binding import nccl
 
 _HEADER_BYTES = 16

@@ -5,10 +5,10 @@ from typing import Any
 
 import cupy
 
-from .._adapters import Loan, ask, hooks_of
-from .._config import Config
-from .._errors import ClosedError
-from .._ndarrays import AttributeKind
+from .._arrays._ndarrays import AttributeKind
+from .._base._adapters import Loan, ask, hooks_of
+from .._base._errors import ClosedError
+from .._config._config import Config
 
 
 class _Arrays(AttributeKind):

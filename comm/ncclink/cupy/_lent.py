@@ -6,11 +6,11 @@ is overridden and goes through our lock and our checks.
 
 from typing import Any
 
-from .. import _launch
-from .._call import Operation
+from .._base._errors import ClosedError, NcclError
+from .._bindings._call import Operation
+from .._calls import _launch
 from .._communicator import Communicator, open_handle
-from .._errors import ClosedError, NcclError
-from .._handle import Handle
+from .._handle._handle import Handle
 from ._binding import nccl, require_shared_library
 
 _SUM = 0

@@ -16,13 +16,14 @@ from nccl.core.buffer import NcclBuffer
 from nccl.core.cuda import get_stream_ptr
 from nccl.core.resources import CommResource
 
-from .. import _launch, _linker, _nccl
-from .._call import Defect
+from .._base._errors import ClosedError, UnsupportedError
+from .._base._waiting import Deadline
+from .._bindings import _linker, _nccl
+from .._bindings._call import Defect
+from .._bindings._library import require_same_nccl
+from .._calls import _launch
 from .._communicator import Communicator, open_handle
-from .._errors import ClosedError, UnsupportedError
-from .._handle import Handle
-from .._library import require_same_nccl
-from .._waiting import Deadline
+from .._handle._handle import Handle
 
 
 def require_shared_library(caller: str) -> None:

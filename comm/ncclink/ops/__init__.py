@@ -1,6 +1,6 @@
 """Collectives as torch operators: they have gradients, and compile, export and checkpoint."""
 
-from .._errors import missing_package as _missing_package
+from .._base._errors import missing_package as _missing_package
 
 try:
     import torch as _torch  # noqa: F401

@@ -6,9 +6,9 @@ from typing import Any
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
-from .._arguments import show
+from .._base._arguments import show
+from .._base._errors import Error
 from .._communicator import Communicator
-from .._errors import Error
 from ..torch._compat import groups
 from . import _names
 

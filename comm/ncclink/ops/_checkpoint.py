@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from .._arguments import show
+from .._base._arguments import show
 from ..torch._compat import compiler
 
 

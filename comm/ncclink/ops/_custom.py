@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .._arguments import show
+from .._base._arguments import show
 from .._communicator import Communicator
 from ..torch._compat import compiler
 from . import _names, _ordering

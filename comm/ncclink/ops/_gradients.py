@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._errors import UnsupportedError
+from .._base._errors import UnsupportedError
 from . import _names
 from ._operators import OPS, call
 

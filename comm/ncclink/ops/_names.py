@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
-from .. import _native
-from .._arguments import is_torch_non_member, show
+from .._base._arguments import is_torch_non_member, show
+from .._base._errors import ClosedError, Error, UnsupportedError
 from .._communicator import Communicator, open_handle
-from .._errors import ClosedError, Error, UnsupportedError
-from .._handle import Handle
+from .._handle._handle import Handle
 from ..torch._compat import backends, compiler, groups
+from . import _native
 
 Group = Communicator | dist.ProcessGroup | str
 _OUR_GROUPS = (Communicator, backends.NamedGroup)

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Iterable
 from typing import final
 
-from ._handle import Handle
+from .._handle._handle import Handle
 
 def register_operators() -> None: ...
 def unbind_communicator(pointer: int) -> None: ...

@@ -2,55 +2,33 @@
 
 cimport cython
 from libc.string cimport strncpy
-from posix.dlfcn cimport dlsym
 
-from ._call cimport ALL_REDUCE, BARRIER, REDUCE, REDUCE_SCATTER, Call
-from ._group cimport current_group, open_groups
-from ._handle cimport Handle
-from ._launch cimport check_float8_reduction, launch
-from ._nccl cimport E4M3, nccl
-from ._streams cimport learn_stream
+from .._bindings._call cimport ALL_REDUCE, BARRIER, REDUCE, REDUCE_SCATTER, Call
+from .._bindings._nccl cimport E4M3, nccl
+from .._bindings._operators cimport (
+    BAD_VALUE,
+    FAILURE_BYTES,
+    NO_FAILURE,
+    RUN_FAILED,
+    Failure,
+    FailureKind,
+    Member,
+    Request,
+    Tensor,
+    bridge,
+)
+from .._calls._group cimport current_group, open_groups
+from .._calls._launch cimport check_float8_reduction, launch
+from .._calls._streams cimport learn_stream
+from .._handle._handle cimport Handle
 
-import os
 import threading
 
-from . import _adapters, _launch, _linker
-from ._errors import ClosedError, Error, LibraryError, UnsupportedError
-from ._paths import get_library_dir
-from ._waiting import Deadline
+from .._base import _adapters
+from .._base._errors import ClosedError, Error, UnsupportedError
+from .._base._waiting import Deadline
+from .._calls import _launch
 
-
-cdef extern from "bridge.h" nogil:
-    enum: FAILURE_BYTES
-    ctypedef enum FailureKind:
-        NO_FAILURE, BAD_VALUE, RUN_FAILED
-    ctypedef struct Failure:
-        FailureKind kind
-        char text[FAILURE_BYTES]
-    ctypedef void* Tensor
-    ctypedef struct Request:
-        Call call
-        const char* caller
-        Tensor send, recv
-    ctypedef struct Member:
-        int size, rank, device
-        bint takes_host
-        void* comm
-        size_t key
-        int (*run)(const Member*, Request*) noexcept nogil
-    ctypedef struct Bridge:
-        int (*register_ops)() noexcept nogil
-        void (*unbind_comm)(void*) noexcept nogil
-        Failure* (*failure)() noexcept nogil
-        int (*bind)(const char*, const Member*) noexcept nogil
-        void (*unbind)(const char*, size_t) noexcept nogil
-        int (*find)(const char*, Member*) noexcept nogil
-        int (*run_on_process_group)(const Member*, Request*) noexcept nogil
-        Tensor (*retain)(Tensor) noexcept nogil
-        void (*release)(Tensor) noexcept nogil
-
-cdef str FILE = "libncclink_ops.so"
-cdef const Bridge* bridge = NULL
 cdef object per_thread = threading.local()
 # Indexed by operation, so that no call has to decode its name.
 cdef list callers = [None] * (BARRIER + 1)
@@ -58,34 +36,8 @@ cdef list callers = [None] * (BARRIER + 1)
 cdef dict openers = {}
 
 
-cdef bint attach(size_t library) noexcept:
-    global bridge
-    cdef Bridge** shared = <Bridge**>dlsym(<void*>library, "ncclinkOpsBridge") if library else NULL
-    if shared != NULL:
-        bridge = shared[0]
-    return bridge != NULL
-
-
 cdef str failure_text():
     return bridge.failure().text.decode("utf-8", "replace")
-
-
-def register_operators():
-    """Loads the library. torch must be in the process."""
-    path = os.path.join(get_library_dir(), FILE)
-    try:
-        attach(_linker.open_library(path))
-    except OSError as error:
-        raise LibraryError(f"cannot load {path} ({error}); reinstall ncclink") from None
-    if bridge.register_ops():
-        raise LibraryError(failure_text())
-
-
-def unbind_communicator(size_t pointer):
-    """Removes every name of a handle, those that C code gave it included."""
-    if bridge != NULL or attach(_linker.loaded_library(FILE)):
-        with nogil:
-            bridge.unbind_comm(<void*>pointer)
 
 
 cdef int bind(bytes name, Member* member) except -1:

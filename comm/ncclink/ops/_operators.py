@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .. import _native
+from .._bindings._operators import register_operators
 from ..torch._compat import dispatcher
-from . import _names, _rules
+from . import _names, _native, _rules
 
 NAMES = (  # in the order of `Operation`
     *("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all"),
     *("gather", "scatter", "send", "recv", "sendrecv", "barrier"),
 )
 
-_native.register_operators()
+register_operators()
 OPS = SimpleNamespace(**{name: getattr(torch.ops.ncclink, name).default for name in NAMES})
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import UnsupportedError
+from .._base._errors import UnsupportedError
 from ..torch._compat import compiler, dispatcher
 
 Function = Callable[..., Any]

@@ -6,10 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _native
-from .._errors import ClosedError, UnsupportedError
+from .._base._errors import ClosedError, UnsupportedError
 from ..torch._compat import dispatcher, groups
-from . import _names
+from . import _names, _native
 from ._operators import NAMES
 
 _c10d: Any = dist.distributed_c10d

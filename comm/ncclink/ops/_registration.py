@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from .._errors import UnsupportedError
+from .._base._errors import UnsupportedError
 from ..torch._compat import compiler, dispatcher
 from . import _gradients, _ordering, _process_groups, _rules
 from ._operators import NAMES, OPS, by_name, raise_real_error

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _native
-from .._arguments import integer, show
+from .._base._arguments import integer, show
 from ..torch._compat import compiler
-from . import _names
+from . import _names, _native
 
 _REDUCTIONS = ("sum", "prod", "min", "max", "avg")
 _NUMBERS = {

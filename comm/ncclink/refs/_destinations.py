@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _adapters
-from .._arguments import show
-from .._array_kind import Unreadable
+from .._arrays._kind import Unreadable
+from .._arrays._views import View
+from .._base import _adapters
+from .._base._arguments import show
 from .._communicator import Communicator
-from .._views import View
 from ._meeting import Problems
 from ._sharing import Name
 from ._sources import Sources, Values, place_of, usable_view

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, MutableMapping
 from typing import Any
 
-from .._arguments import integer
-from .._channel import DEFAULT_BUCKET, Channel
+from .._base._arguments import integer
+from .._base._errors import Error
+from .._calls._channel import DEFAULT_BUCKET, Channel
 from .._communicator import Communicator, open_handle
-from .._errors import Error
 from ._destinations import Destinations
 from ._meeting import Meeting, Problems, abridged
 from ._sharing import Entry, Name, Refs, Shared, by_name, in_form, shared_on

@@ -10,9 +10,9 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from .._channel import HEADER_BYTES, Channel
-from .._errors import Error
-from .._handle import Handle
+from .._base._errors import Error
+from .._calls._channel import HEADER_BYTES, Channel
+from .._handle._handle import Handle
 
 MOST_BYTES = 128 << 20
 _MAGIC = b"nclkref1"  # the last byte is the protocol's version

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Callable
 from typing import Any
 
-from .._arguments import show
+from .._base._arguments import show
 
 _MOST_LEVELS = 100
 

@@ -8,9 +8,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
-from .. import _adapters
-from .._arguments import show
-from .._errors import Error
+from .._base import _adapters
+from .._base._arguments import show
+from .._base._errors import Error
 from . import _rpc
 from ._spec import Spec, describe
 

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .. import _adapters
-from .._errors import UnsupportedError
+from .._base import _adapters
+from .._base._errors import UnsupportedError
 
 _workers: dict[str, str] = {}  # by the first half of an identity, which names a process
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._arguments import integer, show
-from .._channel import Channel
+from .._base._arguments import integer, show
+from .._calls._channel import Channel
 from .._communicator import Communicator, kept_by, open_handle
-from .._handle import Handle
+from .._handle._handle import Handle
 from ._meeting import Meeting, Problems
 from ._ref import Ref, announce, announced, remote_ref
 from ._spec import Spec, describe, read_spec

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _linker, _nccl
-from .._array_kind import Unreadable
+from .._arrays._kind import Unreadable
+from .._arrays._views import View
+from .._bindings import _linker, _nccl
 from .._communicator import Communicator
-from .._views import View
 from . import _plain
 from ._meeting import Problems
 from ._sharing import Entry, Name

@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from .._array_kind import Unreadable
-from .._views import View, item_size
+from .._arrays._kind import Unreadable
+from .._arrays._views import View, item_size
 
 _LIBRARIES = ("torch", "cupy", "numpy", None)
 _MOST_DIMENSIONS, _MOST_BYTES = 64, 1 << 48

@@ -11,11 +11,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from .._call import Operation
-from .._channel import Channel
+from .._arrays._views import View
+from .._bindings._call import Operation
+from .._calls._channel import Channel
+from .._calls._group import group
 from .._communicator import Communicator
-from .._group import group
-from .._views import View
 from ._sources import Values
 
 LARGEST_PACKED = 256 << 10  # above this, the two copies cost more than a call of its own

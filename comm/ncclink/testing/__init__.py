@@ -5,9 +5,11 @@ from collections.abc import Callable as _Callable
 from collections.abc import Mapping as _Mapping
 from typing import TypeVar as _TypeVar
 
-from . import _arguments, _locate, _ranks
-from ._waiting import Deadline as _Deadline
-from ._waiting import Timeout as _Timeout
+from .._base import _arguments
+from .._base._waiting import Deadline as _Deadline
+from .._base._waiting import Timeout as _Timeout
+from .._bindings import _locate
+from . import _ranks
 
 __all__ = ["run"]
 _T = _TypeVar("_T")

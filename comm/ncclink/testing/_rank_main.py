@@ -16,8 +16,8 @@ from typing import Any
 
 import cloudpickle
 
-from ._errors import Error
-from ._init import init
+from .._base._errors import Error
+from .._connect import init
 
 _PR_SET_PDEATHSIG = 1
 

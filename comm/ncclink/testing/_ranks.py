@@ -14,17 +14,17 @@ from typing import Any
 
 import cloudpickle
 
-from ._errors import Error
-from ._init import LAUNCHER_VARIABLES
+from .._base._errors import Error
+from .._base._waiting import Deadline
+from .._rendezvous._launchers import LAUNCHER_VARIABLES
 from ._placement import Placement
-from ._waiting import Deadline
 
 _GRACE = 0.5  # after one rank fails, the cause may still be on its way from another
 # The import path comes first, since ncclink itself may only be found through it.
 _RANK_PROGRAM = """
 import sys
 folder, sys.path[:], sys.argv[1:] = sys.argv[1], sys.argv[2:], []
-from ncclink._rank_main import main
+from ncclink.testing._rank_main import main
 main(folder)
 """
 

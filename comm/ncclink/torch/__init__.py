@@ -3,8 +3,8 @@
 from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
+from .._base._errors import missing_package as _missing_package
 from .._communicator import Communicator as _Communicator
-from .._errors import missing_package as _missing_package
 
 try:
     import torch.distributed as _dist

@@ -6,9 +6,9 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from .. import _nccl
+from .._base._errors import ClosedError, UnsupportedError
+from .._bindings import _nccl
 from .._communicator import Communicator, open_handle
-from .._errors import ClosedError, UnsupportedError
 from . import _exchanges
 from ._compat import backends, groups
 from ._exchanges import Op

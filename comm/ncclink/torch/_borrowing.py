@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._adapters import Loan
-from .._config import Config
-from .._devices import choose_device
-from .._errors import ClosedError, UnsupportedError
-from .._group import refuse_inside_group
-from .._library import nccl_called_by, require_same_nccl
-from .._waiting import Deadline, run_on_helper
+from .._base._adapters import Loan
+from .._base._errors import ClosedError, UnsupportedError
+from .._base._waiting import Deadline, run_on_helper
+from .._bindings._devices import choose_device
+from .._bindings._library import nccl_called_by, require_same_nccl
+from .._calls._group import refuse_inside_group
+from .._config._config import Config
 from ._backend import ours_behind
 from ._compat import groups, tensors
 

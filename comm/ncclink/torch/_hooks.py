@@ -6,10 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._adapters import Loan
-from .._config import Config
-from .._dlpack import TensorKind
-from .._errors import UnsupportedError
+from .._arrays._dlpack import TensorKind
+from .._base._adapters import Loan
+from .._base._errors import UnsupportedError
+from .._config._config import Config
 from ._compat import groups, tensors
 
 _LONGEST_STORE_TIMEOUT = 86400.0

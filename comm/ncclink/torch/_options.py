@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .. import _nccl
-from .._config import Config
-from .._config_use import write_into
+from .._bindings import _nccl
+from .._config._config import Config
+from .._config._use import write_into
 from ._compat import groups
 
 

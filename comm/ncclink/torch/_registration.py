@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._arguments import INT_MAX, integer
+from .._base._arguments import INT_MAX, integer
+from .._base._errors import UnsupportedError
+from .._bindings._devices import gpu_count
 from .._communicator import Communicator, open_handle
-from .._devices import gpu_count
-from .._errors import UnsupportedError
 from ._backend import NcclinkBackend, device_types, ours_behind
 from ._compat import backends, tensors
 

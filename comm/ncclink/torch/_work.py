@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
+from .._base._errors import UnsupportedError
+from .._base._waiting import Deadline
+from .._calls._group import group, is_inside_group
+from .._calls._launch import check_health, hold_until_done
 from .._communicator import Communicator, open_handle
-from .._errors import UnsupportedError
-from .._group import group, is_inside_group
-from .._handle import Handle
-from .._launch import check_health, hold_until_done
-from .._waiting import Deadline
+from .._handle._handle import Handle
 
 Tensor = torch.Tensor
 Future = torch.futures.Future[list[Tensor]]

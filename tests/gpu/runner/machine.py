@@ -35,9 +35,9 @@ def stand_ins() -> dict[str, str]:
 
 
 def describe(env: dict[str, str]) -> dict[str, Any]:
-    from ncclink._doctor._probes import ask
-    from ncclink._locate import HOST_LIBRARY
-    from ncclink._placement import Placement
+    from ncclink._bindings._locate import HOST_LIBRARY
+    from ncclink._cli._doctor._probes import ask
+    from ncclink.testing._placement import Placement
 
     def answer(question: str, *arguments: str) -> dict[str, Any]:
         facts = ask(question, _PROBE_SECONDS, *arguments, env=os.environ | env)

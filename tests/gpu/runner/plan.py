@@ -10,7 +10,7 @@ from . import ROOT, CannotRun
 DEMO, REST = "ncclink demo", "the other tests"
 ORDER = (
     DEMO,
-    "tests/test_doctor.py",
+    "tests/cli/test_doctor.py",
     "tests/gpu/test_stream_order.py",
     "tests/gpu/test_training.py",
     "tests/test_examples.py",
@@ -21,7 +21,7 @@ ORDER = (
     "bench calls",
     "bench peers",
     "bench sweep",
-    "tests/test_collectives.py",
+    "tests/calls/test_collectives.py",
     REST,
     "tests/ops/test_order.py",  # slow to compile
     "bench ",

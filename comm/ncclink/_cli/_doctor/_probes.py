@@ -12,10 +12,10 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._config import Config
-from .._library import library_info, nccl_called_by
-from .._linker import file_of
-from .._versions import format_version
+from ..._base._versions import format_version
+from ..._bindings._library import library_info, nccl_called_by
+from ..._bindings._linker import file_of
+from ..._config._config import Config
 
 Facts = dict[str, Any]
 _MARK = "ncclink-answer:"  # a library may print too
@@ -23,7 +23,7 @@ _MARK = "ncclink-answer:"  # a library may print too
 _PROGRAM = """
 import json, sys
 sys.path[:] = json.loads(sys.argv[1])
-from ncclink._doctor._probes import answer
+from ncclink._cli._doctor._probes import answer
 answer(*sys.argv[2:])
 """
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .._versions import OLDEST_SUPPORTED, format_version
+from ..._base._versions import OLDEST_SUPPORTED, format_version
 from ._probes import LOADER_FOUND_NO_NCCL, Facts, found_no_nccl
 from ._survey import has_nccl
 

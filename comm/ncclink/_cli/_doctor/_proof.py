@@ -5,11 +5,13 @@ import sys
 import threading
 from functools import partial
 
-from .. import _cuda, _init, testing
-from .._library import library_info
-from .._locate import HOST_LIBRARY, host_environment
-from .._placement import Placement
-from .._ranks import run_on_gpus
+from ... import testing
+from ..._bindings import _cuda
+from ..._bindings._library import library_info
+from ..._bindings._locate import HOST_LIBRARY, host_environment
+from ..._rendezvous._launchers import read_launcher
+from ...testing._placement import Placement
+from ...testing._ranks import run_on_gpus
 from ._probes import Facts, ask
 from ._steps import PACKAGES, run_steps, step
 from ._survey import is_installed
@@ -20,7 +22,7 @@ _HOST = "ncclink's host library"
 def is_under_launcher() -> bool:
     """A Slurm allocation of one task is a shell, more likely than a launch."""
     try:
-        return _init.read_launcher()[0] > 1 or "TORCHELASTIC_RUN_ID" in os.environ
+        return read_launcher()[0] > 1 or "TORCHELASTIC_RUN_ID" in os.environ
     except ValueError:
         return False
 
@@ -116,5 +118,5 @@ def run_as_one_rank(timeout: float) -> Facts:
     except Exception as error:
         steps = _failure(error)
     watchdog.cancel()
-    size, rank, _ = _init.read_launcher()
+    size, rank, _ = read_launcher()
     return _verdict(f"{engine} with the launcher's {size} rank(s)", steps) | {"rank": rank}

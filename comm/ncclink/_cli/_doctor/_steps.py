@@ -9,7 +9,7 @@ from typing import Any
 
 import ncclink
 
-from .._communicator import Communicator, open_handle
+from ..._communicator import Communicator, open_handle
 from ._probes import Facts
 
 PACKAGES = ("torch", "cupy", "nccl4py")

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from .._locate import HOST_LIBRARY, host_environment
+from ..._bindings._locate import HOST_LIBRARY, host_environment
 from . import _variables
 from ._probes import Facts, ask, found_no_nccl
 

@@ -3,8 +3,8 @@
 import difflib
 import re
 
-from .._fields import FIELDS
-from .._nccl_environment import read_variables
+from ..._config._environment import read_variables
+from ..._config._fields import FIELDS
 from ._probes import Facts
 
 # For a machine with no NCCL to take the names from.

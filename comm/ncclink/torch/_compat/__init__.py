@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ..._errors import UnsupportedError
+from ..._base._errors import UnsupportedError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _T = TypeVar("_T")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._errors import UnsupportedError
+from ..._base._errors import UnsupportedError
 from . import changed, if_present, needed_for
 from .groups import world
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ..._errors import UnsupportedError
+from ..._base._errors import UnsupportedError
 from . import ChangedError, Function, changed, needed_for
 
 _C: Any = torch._C

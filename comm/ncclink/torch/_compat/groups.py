@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..._errors import UnsupportedError
+from ..._base._errors import UnsupportedError
 from . import changed, needed_for
 
 _C: Any = torch._C

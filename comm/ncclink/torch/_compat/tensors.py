@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._errors import LibraryError
+from ..._base._errors import LibraryError
 from . import needed_for
 
 _C: Any = torch._C

@@ -1,0 +1,1 @@
+"""Reading the arrays of any library, and allocating NCCL's own."""

@@ -1,0 +1,1 @@
+"""Errors, versions, argument readers, deadlines, the lock, and the registry of adapters."""

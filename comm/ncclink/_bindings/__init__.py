@@ -1,0 +1,1 @@
+"""Finding and opening NCCL, CUDA and the operator library, and their function tables."""

@@ -1,0 +1,1 @@
+"""The path of a call that moves data: its checks, groups, launching and waiting."""

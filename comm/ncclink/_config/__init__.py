@@ -1,0 +1,1 @@
+"""`Config`: its struct, its fields, and what NCCL makes of them."""

@@ -1,0 +1,1 @@
+"""Opening, closing, splitting, shrinking, growing, suspending and registering."""

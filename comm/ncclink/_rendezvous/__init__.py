@@ -1,0 +1,1 @@
+"""How the ranks of a new communicator learn its id."""

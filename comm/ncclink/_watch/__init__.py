@@ -1,0 +1,1 @@
+"""Noticing that ranks do not make the same calls."""

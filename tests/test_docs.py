@@ -13,7 +13,7 @@ import pytest
 import ncclink
 from ncclink._base._versions import OLDEST_SUPPORTED, format_version
 from ncclink._bindings._newer import FIRST_VERSIONS
-from ncclink._config._fields import FIELDS
+from ncclink._config._struct import FIELDS
 from tests.doubles import ROOT, cuda_environment
 from tests.support.processes import LOOPBACK, TIMEOUT
 

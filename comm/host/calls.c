@@ -21,8 +21,8 @@ ncclResult_t check_running(Comm *comm, const char *caller) {
 static ncclResult_t check_call(Task *task) {
     Comm *comm = task->comm;
     const void *send = task->send, *recv = task->recv;
-    Kind kind = task->call.kind;
-    const char *name = kind_name(kind);
+    const Row *row = &collectives[task->call.kind];
+    const char *name = kind_name(task->call.kind);
     TRY(check_running(comm, name));
     if (comm->suspended) return fail(ncclInvalidUsage, "%s: the communicator is suspended", name);
     TRY(find_factor(comm, name, &task->call, &task->factor));
@@ -37,23 +37,21 @@ static ncclResult_t check_call(Task *task) {
     if (call.count == 0) return ncclSuccess;
 
     bool is_root = comm->rank == call.root;
-    if (kind != RECV && (is_root || (kind != BROADCAST && kind != SCATTER)))
-        TRY(check_buffer(name, "send", send));
-    if (kind != SEND && (is_root || (kind != REDUCE && kind != GATHER)))
-        TRY(check_buffer(name, "receive", recv));
-    if (kind == ALL_TO_ALL && send == recv)
+    if (reads_input(row, is_root)) TRY(check_buffer(name, "send", send));
+    if (writes_output(row, is_root)) TRY(check_buffer(name, "receive", recv));
+    if (row->input == EACH && row->output == EACH && send == recv)
         return fail(ncclInvalidArgument, "%s cannot work in place", name);
     return ncclSuccess;
 }
 
-static ncclResult_t issue(Kind kind, const void *send, void *recv, size_t count, int type, int op,
-                          int root, ncclComm_t handle) {
+static ncclResult_t issue(Operation kind, const void *send, void *recv, size_t count, int type,
+                          int op, int root, ncclComm_t handle) {
     Comm *comm;
     TRY(spoil_group(comm_acquire(handle, kind_name(kind), &comm)));
     Task task = {.comm = comm, .call = {count, kind, type, op, root}, .send = send, .recv = recv};
     ncclResult_t result = check_call(&task);
     if (!comm->revoked) comm_stick(comm, result);
-    bool collective = kind != SEND && kind != RECV;
+    bool collective = collectives[kind].flow != ONE_PEER;
     if (spoil_group(result) == ncclSuccess && (count > 0 || !collective)) {
         comm->used = true;
         if (collective && comm->size == 1) { /* like NCCL, at once, even inside a group */
@@ -72,45 +70,45 @@ static ncclResult_t issue(Kind kind, const void *send, void *recv, size_t count,
 #define BUFFERS const void *send, void *recv, size_t count, int type
 
 EXPORT ncclResult_t ncclAllReduce(BUFFERS, int op, ON) {
-    return issue(ALL_REDUCE, send, recv, count, type, op, 0, comm);
+    return issue(OP_ALL_REDUCE, send, recv, count, type, op, 0, comm);
 }
 
 EXPORT ncclResult_t ncclBroadcast(BUFFERS, int root, ON) {
-    return issue(BROADCAST, send, recv, count, type, ncclSum, root, comm);
+    return issue(OP_BROADCAST, send, recv, count, type, ncclSum, root, comm);
 }
 
 EXPORT ncclResult_t ncclBcast(void *buffer, size_t count, int type, int root, ON) {
-    return issue(BROADCAST, buffer, buffer, count, type, ncclSum, root, comm);
+    return issue(OP_BROADCAST, buffer, buffer, count, type, ncclSum, root, comm);
 }
 
 EXPORT ncclResult_t ncclReduce(BUFFERS, int op, int root, ON) {
-    return issue(REDUCE, send, recv, count, type, op, root, comm);
+    return issue(OP_REDUCE, send, recv, count, type, op, root, comm);
 }
 
 EXPORT ncclResult_t ncclAllGather(BUFFERS, ON) {
-    return issue(ALL_GATHER, send, recv, count, type, ncclSum, 0, comm);
+    return issue(OP_ALL_GATHER, send, recv, count, type, ncclSum, 0, comm);
 }
 
 EXPORT ncclResult_t ncclReduceScatter(BUFFERS, int op, ON) {
-    return issue(REDUCE_SCATTER, send, recv, count, type, op, 0, comm);
+    return issue(OP_REDUCE_SCATTER, send, recv, count, type, op, 0, comm);
 }
 
 EXPORT ncclResult_t ncclAlltoAll(BUFFERS, ON) {
-    return issue(ALL_TO_ALL, send, recv, count, type, ncclSum, 0, comm);
+    return issue(OP_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, comm);
 }
 
 EXPORT ncclResult_t ncclGather(BUFFERS, int root, ON) {
-    return issue(GATHER, send, recv, count, type, ncclSum, root, comm);
+    return issue(OP_GATHER, send, recv, count, type, ncclSum, root, comm);
 }
 
 EXPORT ncclResult_t ncclScatter(BUFFERS, int root, ON) {
-    return issue(SCATTER, send, recv, count, type, ncclSum, root, comm);
+    return issue(OP_SCATTER, send, recv, count, type, ncclSum, root, comm);
 }
 
 EXPORT ncclResult_t ncclSend(const void *send, size_t count, int type, int peer, ON) {
-    return issue(SEND, send, NULL, count, type, ncclSum, peer, comm);
+    return issue(OP_SEND, send, NULL, count, type, ncclSum, peer, comm);
 }
 
 EXPORT ncclResult_t ncclRecv(void *recv, size_t count, int type, int peer, ON) {
-    return issue(RECV, NULL, recv, count, type, ncclSum, peer, comm);
+    return issue(OP_RECV, NULL, recv, count, type, ncclSum, peer, comm);
 }

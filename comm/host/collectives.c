@@ -33,15 +33,12 @@ static ncclResult_t check_agreement(Comm *comm, int side) {
 
 ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *recv,
                             const Factor *factor) {
-    Kind kind = call.kind;
-    bool is_root = comm->rank == call.root;
-    bool from_root = kind == BROADCAST || kind == SCATTER;
-    bool cuts = kind == REDUCE_SCATTER || kind == ALL_TO_ALL || kind == SCATTER;
-    bool reduces = kind == ALL_REDUCE || kind == REDUCE || kind == REDUCE_SCATTER;
-    bool receives = is_root || (kind != REDUCE && kind != GATHER);
-    if (kind == BROADCAST && is_root && send == recv) receives = false;
+    const Row *row = row_of(call.kind);
+    bool is_root = comm->rank == call.root, from_root = row->flow == FROM_ROOT;
+    bool cuts = row->input == EACH, receives = writes_output(row, is_root);
+    if (from_root && is_root && !cuts && send == recv) receives = false;
     int ranks = comm->size;
-    int pieces = from_root && !is_root ? 0 : cuts ? ranks : 1;
+    int pieces = !reads_input(row, is_root) ? 0 : cuts ? ranks : 1;
     size_t block = call.count * type_bytes(call.type);
     size_t piece = (cuts ? SLOT_BYTES / ranks : SLOT_BYTES) & ~(size_t)63;
     Member *self = &comm->segment->members[comm->rank];
@@ -63,7 +60,7 @@ ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *
         if (!receives) continue;
 
         const char *mine = slots + (cuts ? comm->rank * piece : 0);
-        if (reduces) {
+        if (row->reduces) {
             reduce_slots(recv + done, mine, SLOT_BYTES, ranks, bytes / type_bytes(call.type),
                          call.type, call.op);
         } else if (from_root) {

@@ -46,25 +46,19 @@ ncclResult_t require(const void *pointer, const char *what) {
 const char *thread_error(void) { return own_error; }
 
 const char *kind_name(int kind) {
-    static const char *const names[] = {"AllReduce", "Broadcast", "Reduce",  "AllGather",
-                                        "ReduceScatter", "AlltoAll", "Gather", "Scatter",
-                                        "Send", "Recv", "Init", "Split", "Finalize", "Shrink",
+    static const char *const names[] = {"Init",    "Split",  "Finalize",       "Shrink",
                                         "Suspend", "Resume", "WindowRegister", "Revoke"};
-    return names[kind];
+    return kind < INIT ? collectives[kind].function + strlen("nccl") : names[kind - INIT];
 }
 
+const Row *row_of(int kind) { return &collectives[kind < INIT ? kind : OP_ALL_GATHER]; }
+
 const char *describe_call(const Signature *call, char text[static 128]) {
-    static const char *const types[] = {"int8", "uint8", "int32", "uint32", "int64", "uint64",
-                                        "float16", "float32", "float64", "bfloat16",
-                                        "float8_e4m3", "float8_e5m2"};
-    static const char *const ops[] = {"sum", "prod", "max", "min", "avg"};
-    int kind = call->kind;
-    int length = sprintf(text, "%s(count %llu, type %s", kind_name(kind),
-                         (unsigned long long)call->count, types[call->type]);
-    if (kind == ALL_REDUCE || kind == REDUCE || kind == REDUCE_SCATTER)
-        length += sprintf(text + length, ", op %s", ops[call->op]);
-    if (kind == BROADCAST || kind == REDUCE || kind == GATHER || kind == SCATTER)
-        length += sprintf(text + length, ", root %d", call->root);
+    const Row *row = row_of(call->kind);
+    int length = sprintf(text, "%s(count %llu, type %s", kind_name(call->kind),
+                         (unsigned long long)call->count, dtypes[call->type].name);
+    if (row->reduces) length += sprintf(text + length, ", op %s", reductions[call->op]);
+    if (has_root(row)) length += sprintf(text + length, ", root %d", call->root);
     strcpy(text + length, ")");
     return text;
 }

@@ -36,7 +36,7 @@ static ncclResult_t run_tasks(Comm *comm, Task *tasks) {
     if (comm->cancelled) return fail(ncclInvalidUsage, "the communicator was aborted");
     for (Task *task = tasks; task; task = task->next) {
         switch (task->call.kind) {
-        case SEND: case RECV: transfers = true; break;
+        case OP_SEND: case OP_RECV: transfers = true; break;
         case INIT: TRY(run_init(task)); break;
         case SPLIT: TRY(run_split(task)); break;
         case FINALIZE: announce(comm, FINALIZED); break;

@@ -8,7 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "nccl_abi.h"
+#include "collectives.h"
+#include "types.h"
 
 #define HOST_VERSION 23007
 #define MAX_RANKS 256
@@ -24,10 +25,8 @@
         if (tried != ncclSuccess) return tried; \
     } while (0)
 
-typedef enum {
-    ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER,
-    SEND, RECV, INIT, SPLIT, FINALIZE, SHRINK, SUSPEND, RESUME, WINDOW, NOTHING
-} Kind;
+/* An Operation, or one of these. */
+typedef enum { INIT = OPERATIONS, SPLIT, FINALIZE, SHRINK, SUSPEND, RESUME, WINDOW, NOTHING } Kind;
 
 /* What ranks must agree on. It has no padding, so memcmp compares it. */
 typedef struct {
@@ -143,6 +142,7 @@ ncclResult_t repeat_failure(Comm *comm, ncclResult_t result);
 ncclResult_t require(const void *pointer, const char *what);
 const char *thread_error(void);
 const char *kind_name(int kind);
+const Row *row_of(int kind); /* for a kind that moves no data, that of the all-gather behind it */
 const char *describe_call(const Signature *call, char text[static 128]);
 
 /* settings.c */
@@ -186,7 +186,7 @@ void announce(Comm *comm, Presence presence);
 ncclResult_t await(Comm *comm, Condition condition);
 
 /* reduce.c */
-size_t type_bytes(int type);
+static inline size_t type_bytes(int type) { return dtypes[type].itemsize; }
 void reduce_slots(char *out, const char *first, size_t stride, int ranks, size_t count, int type,
                   int op);
 void scale(char *data, size_t count, const Factor *factor);

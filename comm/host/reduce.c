@@ -3,11 +3,6 @@
 
 #define BLOCK 512
 
-size_t type_bytes(int type) {
-    static const size_t bytes[ncclNumTypes] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
-    return bytes[type];
-}
-
 static inline uint32_t to_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);

@@ -15,7 +15,7 @@ typedef struct {
 } Route;
 
 static Route route_of(Comm *comm, const Task *task) {
-    bool sending = task->call.kind == SEND;
+    bool sending = task->call.kind == OP_SEND;
     int peer = task->call.root;
     size_t index = sending ? comm->rank * comm->size + peer : peer * comm->size + comm->rank;
     Channel *channel = &comm->channels[index];
@@ -95,12 +95,12 @@ ncclResult_t run_transfers(Comm *comm, Task *tasks) {
     }
     long unmatched_to_self = 0;
     for (Task *task = tasks; task; task = task->next) {
-        if (task->call.kind != SEND && task->call.kind != RECV) continue;
-        Task ***tail = &tails[task->call.kind == RECV][task->call.root];
+        if (task->call.kind != OP_SEND && task->call.kind != OP_RECV) continue;
+        Task ***tail = &tails[task->call.kind == OP_RECV][task->call.root];
         **tail = task;
         *tail = &task->next_on_channel;
         progress.unfinished++;
-        if (task->call.root == comm->rank) unmatched_to_self += task->call.kind == SEND ? 1 : -1;
+        if (task->call.root == comm->rank) unmatched_to_self += task->call.kind == OP_SEND ? 1 : -1;
     }
     if (unmatched_to_self)
         return fail(ncclInvalidUsage, "a send to self needs its receive in the same group");

@@ -69,11 +69,9 @@ static int launch(Link *link, Request *request) {
     const char *caller = request->caller;
     if (link->failed)
         return fail(RUN_FAILED, "%s: the communicator failed earlier; unbind and abort it", caller);
-    if (call->type >= ncclFloat8e4m3 && link->version < 22403) {
-        if (call_reduces(call))
-            return fail(BAD_VALUE, "%s: reducing float8 needs NCCL 2.24.3", caller);
-        call->type = ncclUint8;
-    }
+    if (collectives[call->operation].reduces && call->type >= ncclFloat8e4m3 &&
+        link->version < HAS_FLOAT8)
+        return fail(BAD_VALUE, "%s: reducing float8 needs NCCL 2.24.3", caller);
     TRY(settle(link, caller));
     call->comm = link->member.comm;
     int result = issue_call(&link->calls, call, link->member.size, link->member.rank);

@@ -2,12 +2,11 @@
  * group. */
 #include "native.h"
 
-#include <string.h>
-
-/* Every tensor that a call makes, so that one place frees them. */
 typedef struct {
-    Tensor plain, send_blocks, recv_blocks, view, result;
-} Made;
+    Tensor x;
+    Layout layout;
+    Tensor plain, send_blocks, recv_blocks, view, result; /* made here, and freed in one place */
+} Tensors;
 
 int allocate(const char *caller, const Layout *layout, Tensor *tensor) {
     int64_t strides[MOST_DIMENSIONS], stride = 1;
@@ -38,34 +37,45 @@ static int read_layout(const char *caller, Tensor x, Layout *layout) {
     return 0;
 }
 
-static bool joins(Operation operation) {
-    return operation == OP_ALL_GATHER || operation == OP_GATHER;
+static int check_memory(const Arguments *a, const Member *member, const Tensors *t) {
+    const Row *row = &collectives[a->operation];
+    const char *name = row->input ? "x" : "like";
+    if (t->layout.device_type == torch.cpu && !member->takes_host)
+        return fail(BAD_VALUE, "%s: %s is in host memory, which NCCL cannot use; move it to device "
+                               "%d, or use the host library (`ncclink host COMMAND`)", a->caller,
+                    name, member->device);
+    int device = t->layout.device_index;
+    if (t->layout.device_type != torch.cpu && member->device >= 0 && device != member->device)
+        return fail(BAD_VALUE, "%s: %s is on device %d, but the communicator is on device %d; move "
+                               "it there", a->caller, name, device, member->device);
+    int64_t elements = 0, stored = 0;
+    torch.elements(t->x, &elements);
+    if (!elements || !reads_input(row, a->root == member->rank)) return 0;
+    if (torch.storage_bytes(t->x, &stored) == 0 && stored) return 0;
+    return fail(BAD_VALUE, "%s: x holds no memory, as after a storage's resize_(0); pass a tensor "
+                           "with storage", a->caller);
 }
 
-static bool cuts(Operation operation) {
-    return operation == OP_REDUCE_SCATTER || operation == OP_SCATTER;
-}
-
-static int allocate_result(const Arguments *a, Tensor *result) {
+static int allocate_result(const Arguments *a, Layout layout, Tensor *result) {
+    const Row *row = &collectives[a->operation];
     int64_t sizes[MOST_DIMENSIONS] = {1};
-    Layout layout = a->layout;
     if (layout.dimensions) memcpy(sizes, layout.sizes, layout.dimensions * sizeof *sizes);
     layout.sizes = sizes;
-    if (joins(a->operation)) sizes[a->dim] *= a->size, layout.dimensions += !layout.dimensions;
-    if (cuts(a->operation)) sizes[a->dim] /= a->size;
-    if (a->operation == OP_SEND) layout.dimensions = 0;
+    if (result_grows(row)) sizes[a->dim] *= a->size, layout.dimensions += !layout.dimensions;
+    if (result_shrinks(row)) sizes[a->dim] /= a->size;
+    if (!row->output) layout.dimensions = 0;
     return allocate(a->caller, &layout, result);
 }
 
 /* NCCL wants each rank's part in one block, but along a later dim the parts of `whole` interleave.
- * This makes `blocks`, and a `view` of `whole` with the same shape: (rank, row, rest). */
-static int make_blocks(const Arguments *a, Tensor whole, int64_t rows, Tensor *blocks, Tensor *view) {
+ * This makes `blocks`, and a view of `whole` with the same shape: (rank, row, rest). */
+static int make_blocks(const Arguments *a, Tensor whole, int64_t rows, Tensor *blocks, Tensors *t) {
     int64_t elements = 0;
     torch.elements(whole, &elements);
     int64_t rest = elements / rows / a->size;
     int64_t sizes[] = {a->size, rows, rest}, strides[] = {rest, rest * a->size, 1};
-    if (torch.view(whole, 3, sizes, strides, 0, view)) return torch_failed(a->caller, "view x");
-    Layout layout = a->layout;
+    if (torch.view(whole, 3, sizes, strides, 0, &t->view)) return torch_failed(a->caller, "view x");
+    Layout layout = t->layout;
     layout.dimensions = 3, layout.sizes = sizes;
     return allocate(a->caller, &layout, blocks);
 }
@@ -77,58 +87,63 @@ static int find_stream(const char *caller, int device, Call *call) {
     return torch.current_stream(device, &call->stream) ? torch_failed(caller, "find the stream") : 0;
 }
 
-static int move_data(const Arguments *a, const Member *member, Request *request, Made *made) {
+static int move_data(const Arguments *a, const Member *member, Request *request, Tensors *t) {
     const char *caller = a->caller;
+    const Row *row = &collectives[a->operation];
+    bool is_root = a->root == member->rank;
     Call *call = &request->call;
     int64_t elements = 0, rows = 1;
-    torch.elements(a->x, &elements);
-    for (int64_t i = 0; i < a->dim && elements && a->size > 1; i++) rows *= a->layout.sizes[i];
+    torch.elements(t->x, &elements);
+    for (int64_t i = 0; i < a->dim && elements && a->size > 1; i++) rows *= t->layout.sizes[i];
 
-    TRY(allocate_result(a, &made->result));
-    request->send = request->recv = made->result;
-    if (reads_input(a, member->rank)) {
+    TRY(check_memory(a, member, t) || allocate_result(a, t->layout, &t->result));
+    request->send = request->recv = t->result;
+    if (reads_input(row, is_root)) {
         bool contiguous = false;
-        torch.is_contiguous(a->x, &contiguous);
+        torch.is_contiguous(t->x, &contiguous);
         if (!contiguous)
-            TRY(allocate(caller, &a->layout, &made->plain) || copy(caller, made->plain, a->x));
-        request->send = contiguous ? a->x : made->plain;
+            TRY(allocate(caller, &t->layout, &t->plain) || copy(caller, t->plain, t->x));
+        request->send = contiguous ? t->x : t->plain;
     }
-    if (rows > 1 && cuts(a->operation)) {
-        TRY(make_blocks(a, request->send, rows, &made->send_blocks, &made->view));
-        TRY(copy(caller, request->send = made->send_blocks, made->view));
+    if (rows > 1 && result_shrinks(row)) {
+        TRY(make_blocks(a, request->send, rows, &t->send_blocks, t));
+        TRY(copy(caller, request->send = t->send_blocks, t->view));
     } else if (rows > 1) {
-        TRY(make_blocks(a, made->result, rows, &made->recv_blocks, &made->view));
-        request->recv = made->recv_blocks;
+        TRY(make_blocks(a, t->result, rows, &t->recv_blocks, t));
+        request->recv = t->recv_blocks;
     }
 
     if (torch.data(request->send, &call->send) || torch.data(request->recv, &call->recv))
         return torch_failed(caller, "give the address of x");
-    call->count = 1; /* for a moment, so that block_bytes gives the size of NCCL's element */
-    call->count = elements * torch.element_bytes(a->layout.dtype) / block_bytes(call);
-    if (cuts(a->operation) || a->operation == OP_ALL_TO_ALL) call->count /= a->size;
-    if (a->layout.device_type == torch.cuda) TRY(find_stream(caller, a->layout.device_index, call));
+    call->count = elements * torch.element_bytes(t->layout.dtype) / dtypes[call->type].itemsize;
+    if (row->input == EACH) call->count /= a->size;
+    if (t->layout.device_type == torch.cuda) TRY(find_stream(caller, t->layout.device_index, call));
     TRY(member->run(member, request));
 
-    if (made->recv_blocks) return copy(caller, made->view, made->recv_blocks);
-    bool only_root_gets = a->operation == OP_REDUCE || a->operation == OP_GATHER;
-    bool got_nothing = a->operation == OP_SEND || (only_root_gets && a->root != member->rank);
-    return got_nothing && torch.zero(made->result) ? torch_failed(caller, "zero the result") : 0;
+    if (t->recv_blocks) return copy(caller, t->view, t->recv_blocks);
+    if (writes_output(row, is_root)) return 0;
+    return torch.zero(t->result) ? torch_failed(caller, "zero the result") : 0;
 }
 
-int execute(Arguments *a, Tensor *result) {
+int execute(Arguments *a, Tensor x, Tensor *result) {
     Member member;
     Request request = {.caller = a->caller};
-    if (a->x) TRY(read_layout(a->caller, a->x, &a->layout));
-    TRY(check_arguments(a, &member, &request.call));
-    if (!a->x) {
+    Tensors t = {.x = x};
+    if (find_name(a->group, &member)) return fail(UNKNOWN_NAME, UNKNOWN_GROUP, a->caller, a->group);
+    if (x) {
+        TRY(read_layout(a->caller, x, &t.layout));
+        a->dtype = describe_dtype(t.layout.dtype);
+        a->dimensions = t.layout.dimensions, a->shape = t.layout.sizes;
+    }
+    TRY(check_arguments(a, &member, &request.call, thread_failure()));
+    if (!x) {
         if (!member.takes_host) TRY(find_stream(a->caller, member.device, &request.call));
         return member.run(&member, &request);
     }
-    Made made = {0};
-    int failed = move_data(a, &member, &request, &made);
-    release_tensor(made.plain), release_tensor(made.view);
-    release_tensor(made.send_blocks), release_tensor(made.recv_blocks);
-    if (failed) release_tensor(made.result);
-    else *result = made.result;
+    int failed = move_data(a, &member, &request, &t);
+    release_tensor(t.plain), release_tensor(t.view);
+    release_tensor(t.send_blocks), release_tensor(t.recv_blocks);
+    if (failed) release_tensor(t.result);
+    else *result = t.result;
     return failed;
 }

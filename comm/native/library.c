@@ -7,6 +7,11 @@
 #include "ncclink_ops.h"
 #pragma GCC visibility pop
 
+Failure *thread_failure(void) {
+    static _Thread_local Failure failure;
+    return &failure;
+}
+
 static int register_once(void) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static bool registered;

@@ -3,11 +3,7 @@
 #pragma once
 
 #define _GNU_SOURCE
-#include <stdbool.h>
-#include <stdint.h>
-
-#include "bridge.h"
-#include "nccl_abi.h"
+#include "rules.h"
 
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 #define TRY(result) \
@@ -15,23 +11,14 @@
         if (result) return -1; \
     } while (0)
 
-/* ---- failure.c ---- */
-
 Failure *thread_failure(void);
-__attribute__((format(printf, 2, 3))) int fail(FailureKind kind, const char *format, ...);
+#define fail(...) refuse(thread_failure(), __VA_ARGS__)
 
 /* ---- torch.c: torch's stable C interface ---- */
 
 typedef uint64_t Value; /* an argument or a result on the dispatcher's stack */
 typedef void Kernel(Value *stack, uint64_t arguments, uint64_t results);
 #define TORCH_2_11 (2ull << 56 | 11ull << 48)
-
-typedef enum { OPAQUE, NUMBER, COMPLEX, BOOLEAN } Family;
-typedef struct {
-    const char *name;
-    Family family;
-    int nccl_type;
-} DType;
 
 typedef struct {
     int32_t cpu, cuda, uint8;
@@ -69,7 +56,7 @@ extern Torch torch;
 int find_torch(void);
 void find_torch_cuda(void);
 int torch_failed(const char *caller, const char *action);
-const DType *describe_dtype(int32_t code);
+const DType *describe_dtype(int32_t code); /* or NULL */
 Tensor retain_tensor(Tensor tensor);
 void release_tensor(Tensor tensor);
 
@@ -86,27 +73,14 @@ int bind_comm(const char *name, void *comm, void *nccl);
 void unbind_comm(void *comm);
 int run_on_process_group(const Member *member, Request *request);
 
-/* ---- rules.c, execute.c and schemas.c: the operators ---- */
-
-enum { MOST_DIMENSIONS = 64 };
+/* ---- execute.c and schemas.c: the operators ---- */
 
 typedef struct {
     int32_t dtype, device_type, device_index;
     int64_t dimensions, *sizes;
 } Layout;
 
-/* An operator's arguments. Those that it lacks are 0. */
-typedef struct {
-    Operation operation;
-    const char *caller, *group, *reduction;
-    Tensor x;
-    Layout layout; /* of x */
-    int64_t size, root, source, dim;
-} Arguments;
-
-int check_arguments(Arguments *arguments, Member *member, Call *call);
-bool reads_input(const Arguments *arguments, int rank);
 int allocate(const char *caller, const Layout *layout, Tensor *tensor);
 int allocate_empty(const char *caller, Tensor *tensor);
-int execute(Arguments *arguments, Tensor *result);
+int execute(Arguments *arguments, Tensor x, Tensor *result);
 int register_operators(void);

@@ -4,8 +4,6 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <string.h>
 
 Torch torch;
 
@@ -45,19 +43,6 @@ static const Symbol in_cuda_builds[] = {
     {&torch.leave_device, "aoti_torch_delete_cuda_guard"},
 };
 
-static const DType known_dtypes[] = {
-    {"int8", NUMBER, ncclInt8},          {"uint8", NUMBER, ncclUint8},
-    {"int32", NUMBER, ncclInt32},        {"uint32", NUMBER, ncclUint32},
-    {"int64", NUMBER, ncclInt64},        {"uint64", NUMBER, ncclUint64},
-    {"float16", NUMBER, ncclFloat16},    {"bfloat16", NUMBER, ncclBfloat16},
-    {"float32", NUMBER, ncclFloat32},    {"float64", NUMBER, ncclFloat64},
-    {"complex32", COMPLEX, ncclFloat16}, {"complex64", COMPLEX, ncclFloat32},
-    {"complex128", COMPLEX, ncclFloat64}, {"bool", BOOLEAN, ncclUint8},
-    {"float8_e4m3fn", NUMBER, ncclFloat8e4m3}, {"float8_e5m2", NUMBER, ncclFloat8e5m2},
-    {"int16", OPAQUE, ncclUint8},        {"uint16", OPAQUE, ncclUint8},
-    {"float8_e4m3fnuz", OPAQUE, ncclUint8}, {"float8_e5m2fnuz", OPAQUE, ncclUint8},
-};
-static const DType other_dtype = {"unknown to NCCL", OPAQUE, ncclUint8};
 static const DType *dtypes_by_code[128];
 
 /* Python loads torch privately, and a program may have linked it statically. */
@@ -91,9 +76,9 @@ int find_torch(void) {
     torch.cpu = constant("device_type", "cpu");
     torch.cuda = constant("device_type", "cuda");
     torch.uint8 = constant("dtype", "uint8");
-    for (size_t i = 0; i < LENGTH(known_dtypes); i++) {
-        uint32_t code = constant("dtype", known_dtypes[i].name);
-        if (code < LENGTH(dtypes_by_code)) dtypes_by_code[code] = &known_dtypes[i];
+    for (size_t i = 0; i < DTYPES; i++) {
+        uint32_t code = constant("dtype", dtypes[i].name);
+        if (code < LENGTH(dtypes_by_code)) dtypes_by_code[code] = &dtypes[i];
     }
     return 0;
 }
@@ -111,12 +96,13 @@ void find_torch_cuda(void) {
 
 int torch_failed(const char *caller, const char *action) {
     const char *reason = torch.last_exception ? torch.last_exception() : "it has logged why";
-    return fail(TORCH_FAILED, "%s: torch could not %s: %s", caller, action, reason);
+    /* torch's C interface gives every error the same code, so only its text tells this one. */
+    FailureKind kind = strstr(reason, "out of memory") ? OUT_OF_MEMORY : TORCH_FAILED;
+    return fail(kind, "%s: torch could not %s: %s", caller, action, reason);
 }
 
 const DType *describe_dtype(int32_t code) {
-    const DType *found = (uint32_t)code < LENGTH(dtypes_by_code) ? dtypes_by_code[code] : NULL;
-    return found ? found : &other_dtype;
+    return (uint32_t)code < LENGTH(dtypes_by_code) ? dtypes_by_code[code] : NULL;
 }
 
 Tensor retain_tensor(Tensor tensor) {

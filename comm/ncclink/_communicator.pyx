@@ -2,18 +2,7 @@
 
 cimport cython
 
-from ._bindings._call cimport (
-    ALL_GATHER,
-    ALL_REDUCE,
-    ALL_TO_ALL,
-    BROADCAST,
-    GATHER,
-    RECV,
-    REDUCE,
-    REDUCE_SCATTER,
-    SCATTER,
-    SEND,
-)
+from ._bindings._call cimport OP_RECV, OP_SEND, Operation
 from ._calls._collectives cimport collective, transfer
 from ._handle._handle cimport Handle
 
@@ -21,11 +10,19 @@ from ._base import _adapters, _arguments
 from ._base._errors import ClosedError
 from ._base._waiting import Deadline
 from ._bindings import _nccl, _newer
+from ._bindings._tables import COLLECTIVES
 from ._calls import _launch
 from ._calls._group import refuse_inside_group
 from ._lifecycle import _children, _closing, _opening, _pausing
 from ._lifecycle._registration import Registration
 from ._rendezvous._store import StoreExchange
+
+
+cdef extern from "collectives.h":
+    const Operation OP_ALL_REDUCE, OP_BROADCAST, OP_REDUCE, OP_ALL_GATHER, OP_REDUCE_SCATTER
+    const Operation OP_ALL_TO_ALL, OP_GATHER, OP_SCATTER
+
+cdef tuple NAMES = tuple(COLLECTIVES)
 
 
 def wrap(Handle handle not None, bint owns, lender=None):
@@ -157,6 +154,10 @@ cdef class Communicator:
         handle.require_open(caller)
         return handle
 
+    cdef inline object run(self, Operation operation, x, out, op, root, stream):
+        cdef str caller = <str>NAMES[<int>operation]
+        return collective(self.attached(caller), caller, operation, x, out, op, root, stream)
+
     @property
     def closed(self):
         """Whether this object was closed, or the handle's owner has destroyed it."""
@@ -168,51 +169,43 @@ cdef class Communicator:
 
     def all_reduce(self, x, out=None, *, op="sum", stream=None):
         """Reduces `x` over all ranks, in place without `out`."""
-        cdef str caller = "all_reduce"
-        return collective(self.attached(caller), caller, ALL_REDUCE, x, out, op, 0, stream)
+        return self.run(OP_ALL_REDUCE, x, out, op, 0, stream)
 
     def broadcast(self, x, out=None, *, root, stream=None):
         """Copies the root's `x` to every rank, in place without `out`."""
-        cdef str caller = "broadcast"
-        return collective(self.attached(caller), caller, BROADCAST, x, out, None, root, stream)
+        return self.run(OP_BROADCAST, x, out, None, root, stream)
 
     def reduce(self, x, out=None, *, root, op="sum", stream=None):
         """Reduces `x` onto the root, in place without `out`. The others get None."""
-        cdef str caller = "reduce"
-        return collective(self.attached(caller), caller, REDUCE, x, out, op, root, stream)
+        return self.run(OP_REDUCE, x, out, op, root, stream)
 
     def all_gather(self, x, out=None, *, stream=None):
         """Joins every rank's `x` along axis 0."""
-        cdef str caller = "all_gather"
-        return collective(self.attached(caller), caller, ALL_GATHER, x, out, None, 0, stream)
+        return self.run(OP_ALL_GATHER, x, out, None, 0, stream)
 
     def reduce_scatter(self, x, out=None, *, op="sum", stream=None):
         """Reduces `x`, cuts it along axis 0, and gives each rank its part."""
-        cdef str caller = "reduce_scatter"
-        return collective(self.attached(caller), caller, REDUCE_SCATTER, x, out, op, 0, stream)
+        return self.run(OP_REDUCE_SCATTER, x, out, op, 0, stream)
 
     def all_to_all(self, x, out=None, *, stream=None):
         """Cuts `x` along axis 0, sends part i to rank i, and joins the parts that arrive."""
-        cdef str caller = "all_to_all"
-        return collective(self.attached(caller), caller, ALL_TO_ALL, x, out, None, 0, stream)
+        return self.run(OP_ALL_TO_ALL, x, out, None, 0, stream)
 
     def gather(self, x, out=None, *, root, stream=None):
         """Joins every rank's `x` along axis 0 on the root. The others get None."""
-        cdef str caller = "gather"
-        return collective(self.attached(caller), caller, GATHER, x, out, None, root, stream)
+        return self.run(OP_GATHER, x, out, None, root, stream)
 
     def scatter(self, x, out=None, *, root, stream=None):
         """Cuts the root's `x` along axis 0, and gives each rank its part."""
-        cdef str caller = "scatter"
-        return collective(self.attached(caller), caller, SCATTER, x, out, None, root, stream)
+        return self.run(OP_SCATTER, x, out, None, root, stream)
 
     def send(self, x, peer, *, stream=None):
         """Sends `x` to rank `peer`."""
-        transfer(self.attached("send"), "send", SEND, x, peer, stream)
+        transfer(self.attached("send"), "send", OP_SEND, x, peer, stream)
 
     def recv(self, out, peer, *, stream=None):
         """Receives into `out` from rank `peer`, and returns it."""
-        transfer(self.attached("recv"), "recv", RECV, out, peer, stream)
+        transfer(self.attached("recv"), "recv", OP_RECV, out, peer, stream)
         return out
 
     def barrier(self, *, stream=None):

@@ -3,16 +3,6 @@
 
 #include "call.h"
 
-enum { FAILURE_BYTES = 1024 };
-
-typedef enum { NO_FAILURE, BAD_VALUE, UNKNOWN_NAME, RUN_FAILED, TORCH_FAILED } FailureKind;
-
-/* A thread's latest failure. */
-typedef struct {
-    FailureKind kind;
-    char text[FAILURE_BYTES];
-} Failure;
-
 typedef struct Member Member;
 typedef struct OpaqueTensor *Tensor;
 
@@ -38,7 +28,7 @@ typedef struct {
     int (*register_ops)(void);
     int (*bind_comm)(const char *name, void *comm, void *nccl);
     void (*unbind_comm)(void *comm);
-    Failure *(*failure)(void);
+    Failure *(*failure)(void); /* this thread's latest */
     int (*bind)(const char *name, const Member *member);
     void (*unbind)(const char *name, size_t key);
     int (*find)(const char *name, Member *member);

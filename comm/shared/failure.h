@@ -1,16 +1,23 @@
-/* Each thread's latest failure. */
-#include "native.h"
+/* Why a call failed: a code that chooses Python's exception, and its message. */
+#pragma once
 
 #include <stdarg.h>
 #include <stdio.h>
 
-Failure *thread_failure(void) {
-    static _Thread_local Failure failure;
-    return &failure;
-}
+enum { FAILURE_BYTES = 1024 };
 
-int fail(FailureKind kind, const char *format, ...) {
-    Failure *failure = thread_failure();
+typedef enum {
+    NO_FAILURE, BAD_VALUE, UNKNOWN_NAME, RUN_FAILED, TORCH_FAILED, OUT_OF_MEMORY
+} FailureKind;
+
+typedef struct {
+    FailureKind kind;
+    char text[FAILURE_BYTES];
+} Failure;
+
+/* Returns -1. */
+__attribute__((format(printf, 3, 4), unused))
+static int refuse(Failure *failure, FailureKind kind, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(failure->text, sizeof failure->text, format, arguments);

@@ -1,14 +1,12 @@
-/* The types of NCCL's C interface, as of 2.30.7, so that no NCCL or CUDA header is needed. */
+/* The types of NCCL's C interface, so that no NCCL or CUDA header is needed. */
 #pragma once
 
-#include <limits.h>
 #include <stdbool.h>
-#include <stddef.h>
+
+#include "config.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
-#define NCCL_MAGIC 0xcafebeefu
-#define NCCL_UNSET INT_MIN
 #define NCCL_NO_COLOR (-1)
 
 typedef enum {
@@ -33,17 +31,6 @@ enum { ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg, ncclNumOps };
 typedef struct ncclComm *ncclComm_t;
 typedef void *cudaStream_t;
 typedef struct { char internal[128]; } ncclUniqueId;
-
-typedef struct {
-    size_t size;
-    unsigned magic, version;
-    int blocking, cgaClusterSize, minCTAs, maxCTAs;
-    const char *netName;
-    int splitShare, trafficClass;
-    const char *commName;
-    int collnetEnable, CTAPolicy, shrinkShare, nvlsCTAs, nChannelsPerNetPeer, nvlinkCentricSched;
-    int graphUsageMode, numRmaCtx, maxP2pPeers, graphStreamOrdering;
-} ncclConfig_t;
 
 /* Up to 2.29.3 the struct ends with a `ginType` of one byte. */
 typedef struct {

@@ -1,116 +1,92 @@
-/* Refuses bad arguments before anything is sent. ops/_rules.py words the same refusals for
- * tracing, and a test compares the two. */
-#include "native.h"
+/* The operators' rules for their arguments. The kernels apply them, and so does Python while it
+ * traces. Each function returns 0, or -1 with `failure` set. */
+#pragma once
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
 
-static int check_rank(const Arguments *a, const char *name, int64_t value) {
+#include "bridge.h"
+
+enum { MOST_DIMENSIONS = 64, UNKNOWN_LENGTH = -1 /* one that tracing cannot know */ };
+
+/* An operator's arguments. Those that it lacks are 0. */
+typedef struct {
+    Operation operation;
+    const char *caller, *group, *reduction;
+    int64_t size, root, source, dim;
+    const DType *dtype; /* of x; NULL if it is none of ours, which still moves as bytes */
+    int64_t dimensions, *shape;
+} Arguments;
+
+#define UNKNOWN_GROUP "%s: no open group has the name '%s'; give one that name with " \
+                      "ncclink.ops.register, or ncclinkOpsBind"
+#define REFUSE(...) refuse(failure, BAD_VALUE, __VA_ARGS__)
+
+static inline int check_size(const char *caller, const char *group, int64_t size, int actual,
+                             Failure *failure) {
+    if (size == actual) return 0;
+    return REFUSE("%s: the program was made for a group of %" PRId64 " ranks, but '%s' has %d; "
+                  "register a group of that size, or trace again", caller, size, group, actual);
+}
+
+static inline int check_rank(const Arguments *a, const char *name, int64_t value, Failure *failure) {
     if (value >= 0 && value < a->size) return 0;
-    return fail(BAD_VALUE, "%s: %s=%" PRId64 " is out of range; the group has %d ranks, so pass 0 "
-                           "to %d", a->caller, name, value, (int)a->size, (int)a->size - 1);
+    return REFUSE("%s: %s=%" PRId64 " is out of range; the group has %d ranks, so pass 0 to %d",
+                  a->caller, name, value, (int)a->size, (int)a->size - 1);
 }
 
-static int check_ranks(const Arguments *a, int rank) {
-    if (a->operation == OP_SEND_RECV) {
-        TRY(check_rank(a, "dst", a->root) || check_rank(a, "src", a->source));
-        if ((a->root == rank) == (a->source == rank)) return 0;
-        return fail(BAD_VALUE, "sendrecv: only one of dst=%d and src=%d is this rank itself; a "
-                               "rank that sends to itself must receive from itself",
-                    (int)a->root, (int)a->source);
-    }
-    if (a->operation != OP_SEND && a->operation != OP_RECV) return check_rank(a, "root", a->root);
-    TRY(check_rank(a, "peer", a->root));
-    if (a->root != rank) return 0;
-    return fail(BAD_VALUE, "%s: peer=%d is this rank itself, and would wait forever; use sendrecv",
-                a->caller, rank);
+static inline int check_ranks(const Arguments *a, int rank, Failure *failure) {
+    const Row *row = &collectives[a->operation];
+    if (check_rank(a, rank_argument(row) ?: "root", a->root, failure)) return -1;
+    if (row->flow == ONE_PEER && a->root == rank)
+        return REFUSE("%s: peer=%d is this rank itself, and would wait forever; use sendrecv",
+                      a->caller, rank);
+    if (row->flow != TWO_PEERS) return 0;
+    if (check_rank(a, "src", a->source, failure)) return -1;
+    if ((a->root == rank) == (a->source == rank)) return 0;
+    return REFUSE("%s: only one of dst=%d and src=%d is this rank itself; a rank that sends to "
+                  "itself must receive from itself", a->caller, (int)a->root, (int)a->source);
 }
 
-static const char *show_shape(const Layout *layout, char *text, size_t room) {
-    size_t used = 0;
+static inline const char *show_shape(const Arguments *a, char *text, size_t room) {
     text[0] = 0;
-    for (int64_t i = 0; i < layout->dimensions && used < room; i++)
-        used += snprintf(text + used, room - used, i ? ", %" PRId64 : "%" PRId64, layout->sizes[i]);
-    if (layout->dimensions == 1) snprintf(text + used, room - used, ",");
+    for (size_t i = 0, used = 0; i < (size_t)a->dimensions && used < room; i++) {
+        const char *after = a->dimensions == 1 ? "," : i + 1 < (size_t)a->dimensions ? ", " : "";
+        if (a->shape[i] == UNKNOWN_LENGTH) used += snprintf(text + used, room - used, "?%s", after);
+        else used += snprintf(text + used, room - used, "%" PRId64 "%s", a->shape[i], after);
+    }
     return text;
 }
 
-static int check_shape(Arguments *a) {
-    const Layout *layout = &a->layout;
+static inline int check_shape(Arguments *a, Failure *failure) {
     char shape[400];
-    int64_t axes = layout->dimensions ? layout->dimensions : 1;
+    int64_t axes = a->dimensions ? a->dimensions : 1;
     if (axes > MOST_DIMENSIONS)
-        return fail(BAD_VALUE, "%s: x has more than %d dimensions; reshape it", a->caller,
-                    MOST_DIMENSIONS);
+        return REFUSE("%s: x has more than %d dimensions; reshape it", a->caller, MOST_DIMENSIONS);
     if (a->dim < -axes || a->dim >= axes)
-        return fail(BAD_VALUE, "%s: dim=%" PRId64 " is out of range; x has shape (%s), so pass %d "
-                               "to %d", a->caller, a->dim, show_shape(layout, shape, sizeof shape),
-                    (int)-axes, (int)axes - 1);
+        return REFUSE("%s: dim=%" PRId64 " is out of range; x has shape (%s), so pass %d to %d",
+                      a->caller, a->dim, show_shape(a, shape, sizeof shape), (int)-axes,
+                      (int)axes - 1);
     if (a->dim < 0) a->dim += axes;
-    bool cuts = a->operation == OP_REDUCE_SCATTER || a->operation == OP_SCATTER ||
-                a->operation == OP_ALL_TO_ALL;
-    if (!cuts || (layout->dimensions && layout->sizes[a->dim] % a->size == 0)) return 0;
-    return fail(BAD_VALUE, "%s: x has shape (%s), which cannot be cut into %d parts along dim %d; "
-                           "make that dim a multiple of %d", a->caller,
-                show_shape(layout, shape, sizeof shape), (int)a->size, (int)a->dim, (int)a->size);
+    if (collectives[a->operation].input != EACH) return 0;
+    if (a->dimensions && (a->shape[a->dim] == UNKNOWN_LENGTH || a->shape[a->dim] % a->size == 0))
+        return 0;
+    return REFUSE("%s: x has shape (%s), which cannot be cut into %d parts along dim %d; make that "
+                  "dim a multiple of %d", a->caller, show_shape(a, shape, sizeof shape),
+                  (int)a->size, (int)a->dim, (int)a->size);
 }
 
-static int read_reduction(const Arguments *a, const DType *dtype, int *op) {
-    static const char *const names[] = {"sum", "prod", "max", "min", "avg"}; /* in NCCL's order */
-    for (*op = 0; strcmp(names[*op], a->reduction) != 0;)
-        if (++*op == LENGTH(names))
-            return fail(BAD_VALUE, "%s: op='%s' is not a reduction; pass 'sum', 'prod', 'min', "
-                                   "'max' or 'avg'", a->caller, a->reduction);
-    const char *cure = NULL;
-    if (dtype->family == OPAQUE) cure = "convert it to a 32-bit type";
-    if (dtype->family == COMPLEX && *op != ncclSum && *op != ncclAvg) cure = "use 'sum' or 'avg'";
-    if (dtype->family == BOOLEAN && *op == ncclAvg) cure = "convert it to a float type";
-    if (cure)
-        return fail(BAD_VALUE, "%s: NCCL cannot compute op='%s' for x of type %s; %s", a->caller,
-                    a->reduction, dtype->name, cure);
-    /* These keep every byte 0 or 1. */
-    if (dtype->family == BOOLEAN) *op = *op == ncclSum || *op == ncclMax ? ncclMax : ncclMin;
-    return 0;
-}
-
-bool reads_input(const Arguments *a, int rank) {
-    if (a->operation == OP_BROADCAST || a->operation == OP_SCATTER) return a->root == rank;
-    return a->operation != OP_RECV;
-}
-
-static int check_memory(const Arguments *a, const Member *member) {
-    const char *name = a->operation == OP_RECV ? "like" : "x";
-    if (a->layout.device_type == torch.cpu && !member->takes_host)
-        return fail(BAD_VALUE, "%s: %s is in host memory, which NCCL cannot use; move it to device "
-                               "%d, or use the host library (`ncclink host COMMAND`)", a->caller,
-                    name, member->device);
-    int device = a->layout.device_index;
-    if (a->layout.device_type != torch.cpu && member->device >= 0 && device != member->device)
-        return fail(BAD_VALUE, "%s: %s is on device %d, but the communicator is on device %d; move "
-                               "it there", a->caller, name, device, member->device);
-    int64_t elements = 0, stored = 0;
-    torch.elements(a->x, &elements);
-    if (!elements || !reads_input(a, member->rank)) return 0;
-    if (torch.storage_bytes(a->x, &stored) == 0 && stored) return 0;
-    return fail(BAD_VALUE, "%s: x holds no memory, as after a storage's resize_(0); pass a tensor "
-                           "with storage", a->caller);
-}
-
-int check_arguments(Arguments *a, Member *member, Call *call) {
-    if (find_name(a->group, member))
-        return fail(UNKNOWN_NAME, "%s: no open group has the name '%s'; give one that name with "
-                                  "ncclink.ops.register, or ncclinkOpsBind", a->caller, a->group);
-    if (member->size != a->size)
-        return fail(BAD_VALUE, "%s: the program was made for a group of %" PRId64 " ranks, but "
-                               "'%s' has %d; register a group of that size, or trace again",
-                    a->caller, a->size, a->group, member->size);
-    TRY(check_ranks(a, member->rank));
-    *call = (Call){.operation = a->operation, .root = a->root, .source = a->source};
-    if (!a->x) return 0;
-    TRY(check_shape(a));
-    const DType *dtype = describe_dtype(a->layout.dtype);
-    call->type = dtype->nccl_type;
-    if (a->reduction) TRY(read_reduction(a, dtype, &call->op));
-    return check_memory(a, member);
+/* Fills `call` too. While tracing, `member` is NULL for a group that has not been registered yet. */
+static inline int check_arguments(Arguments *a, const Member *member, Call *call, Failure *failure) {
+    static const DType other = {"unknown to NCCL", OPAQUE, ncclUint8, 1, 1, 0, 1};
+    const DType *dtype = a->dtype ?: &other;
+    if (member && check_size(a->caller, a->group, a->size, member->size, failure)) return -1;
+    if (check_ranks(a, member ? member->rank : -1, failure) || check_shape(a, failure)) return -1;
+    *call = (Call){.operation = a->operation, .type = dtype->nccl_type, .root = a->root,
+                   .source = a->source};
+    if (!a->reduction) return 0;
+    while (strcmp(reductions[call->op], a->reduction) != 0)
+        if (++call->op == ncclNumOps)
+            return REFUSE("%s: op='%s' is not a reduction; " REDUCTION_CURE, a->caller, a->reduction);
+    return fit_reduction(a->caller, dtype, &call->op, failure);
 }

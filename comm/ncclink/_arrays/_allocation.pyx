@@ -7,8 +7,9 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from posix.unistd cimport getpid
 
+from .._bindings._call cimport DType
 from ._dlpack_abi cimport DL_CPU, DL_CUDA, DLManagedTensor, DLManagedTensorVersioned, DLTensor
-from ._dtypes cimport DType, from_name
+from ._dtypes cimport from_name
 
 import math
 
@@ -148,8 +149,8 @@ def empty(shape, dtype="float32", *, device=None):
     array.gpu = None if _nccl.is_host() else _cuda.open_device(index)
     array.tensor.device_type = DL_CPU if _nccl.is_host() else DL_CUDA
     array.tensor.device_id = 0 if _nccl.is_host() else index
-    array.tensor.ndim, array.tensor.lanes = len(lengths), 1
-    array.tensor.code, array.tensor.bits = element.code, 8 * element.itemsize
+    array.tensor.ndim, array.tensor.lanes = len(lengths), element.lanes
+    array.tensor.code, array.tensor.bits = element.code, 8 * element.itemsize // element.lanes
     array.tensor.shape, array.tensor.strides = array.lengths, array.steps
     for axis, length in enumerate(lengths):
         array.lengths[axis], array.steps[axis] = length, math.prod(lengths[axis + 1 :]) % (1 << 62)

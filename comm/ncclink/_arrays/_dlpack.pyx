@@ -4,6 +4,7 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
+from .._bindings._call cimport COMPLEX, DType
 from ._dlpack_abi cimport (
     DL_CPU,
     DL_CUDA,
@@ -14,7 +15,7 @@ from ._dlpack_abi cimport (
     DLManagedTensorVersioned,
     DLTensor,
 )
-from ._dtypes cimport COMPLEX, DType, from_dlpack
+from ._dtypes cimport from_dlpack
 from ._kind cimport (
     COMPLETE,
     CONJUGATE,
@@ -80,7 +81,7 @@ cdef inline int convert(DLTensor* tensor, Array* array) except -1:
         size *= tensor.shape[axis]
     array.data = tensor.data + tensor.byte_offset if tensor.data != NULL else NULL
     array.size = size
-    array.dtype = from_dlpack(tensor.code, tensor.bits) if tensor.lanes == 1 else NULL
+    array.dtype = from_dlpack(tensor.code, tensor.bits, tensor.lanes)
     array.rows = tensor.shape[0] if tensor.ndim else 0
     array.flaw = STRIDED if strided and size else SOUND
     array.read_only = False

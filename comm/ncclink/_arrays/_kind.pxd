@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from ._dtypes cimport DType
+from .._bindings._call cimport DType
 
 cdef enum:
     HOST = -1

@@ -7,7 +7,8 @@ from cpython.buffer cimport (
     PyObject_GetBuffer,
 )
 
-from ._dtypes cimport DType, from_name
+from .._bindings._call cimport DType
+from ._dtypes cimport from_name
 from ._kind cimport (
     ANY_DEVICE,
     CANNOT_TELL,

@@ -2,7 +2,8 @@
 
 cimport cython
 
-from ._dtypes cimport DType, from_name
+from .._bindings._call cimport DType
+from ._dtypes cimport from_name
 from ._kind cimport HOST, NO_MEMORY, ON_STREAM, SOUND, Array, ArrayKind
 from ._reading cimport INPUT, kind_of, read_array
 

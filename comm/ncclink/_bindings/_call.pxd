@@ -1,44 +1,63 @@
+# What Cython uses of the headers in `comm/shared`.
 cdef extern from "call.h" nogil:
-    cpdef enum Operation:
-        ALL_REDUCE "OP_ALL_REDUCE"
-        BROADCAST "OP_BROADCAST"
-        REDUCE "OP_REDUCE"
-        ALL_GATHER "OP_ALL_GATHER"
-        REDUCE_SCATTER "OP_REDUCE_SCATTER"
-        ALL_TO_ALL "OP_ALL_TO_ALL"
-        GATHER "OP_GATHER"
-        SCATTER "OP_SCATTER"
-        SEND "OP_SEND"
-        RECV "OP_RECV"
-        SEND_RECV "OP_SEND_RECV"
-        BARRIER "OP_BARRIER"
+    ctypedef enum Operation:
+        OP_SEND, OP_RECV, OP_BARRIER, OP_ALL_REDUCE, OP_ALL_GATHER, OP_BROADCAST, OPERATIONS
+    ctypedef enum Blocks:
+        NONE, ONE, EACH
+    ctypedef enum Flow:
+        AMONG_ALL, FROM_ROOT, TO_ROOT, ONE_PEER, TWO_PEERS
+    ctypedef struct Row:
+        const char* name
+        Blocks input, output
+        Flow flow
+        bint reduces
+        Operation transpose
+    const Row* collectives
+    bint has_root(const Row*)
+    bint result_grows(const Row*)
+    bint result_shrinks(const Row*)
+    bint reads_input(const Row*, bint is_root)
+    bint writes_output(const Row*, bint is_root)
+    bint takes_dim(const Row*)
+    const char* rank_argument(const Row*)
 
-    cpdef enum Defect:
-        DROPS_TAIL_ALONE
-        LEAKS_IF_SUSPENDED
-        CRASHES_WITHOUT_COLOR
+    enum:
+        FAILURE_BYTES
+    ctypedef enum FailureKind:
+        NO_FAILURE, BAD_VALUE, UNKNOWN_NAME, RUN_FAILED, OUT_OF_MEMORY
+    ctypedef struct Failure:
+        FailureKind kind
+        char text[FAILURE_BYTES]
+
+    enum:
+        ncclUint8, ncclFloat8e4m3, ncclNumTypes, ncclSum, ncclNumOps, DTYPES, HAS_FLOAT8
+    ctypedef enum Family:
+        NUMBER, COMPLEX
+    ctypedef struct DType:
+        const char* name
+        Family family
+        int nccl_type
+        size_t itemsize, parts
+        unsigned code, lanes
+    const DType* dtypes
+    const char** reductions
+    const char* REDUCTION_CURE
+    int fit_reduction(const char* caller, const DType* dtype, int* op, Failure* failure)
 
     ctypedef struct Call:
         Operation operation
         void* comm
         char* send
         char* recv
-        size_t count
-        int type
-        int op
-        int root
-        int source
-        size_t stream
+        size_t count, stream
+        int type, op, root, source
         bint on_stream
-
     ctypedef struct DataCalls:
         int (*group_start)() noexcept nogil
         int (*group_end)() noexcept nogil
-
     const char* bind_data_calls(
         DataCalls* calls, void* (*find)(void*, const char*) noexcept nogil, void* library,
         int version,
     )
-    bint release_has "has_defect"(int version, Defect defect)
     int issue_call(const DataCalls* calls, const Call* call, int size, int rank)
     size_t block_bytes(const Call* call)

@@ -6,12 +6,6 @@ cpdef enum:
     IN_PROGRESS = 7
     TIMED_OUT = 8
 
-cdef enum:
-    INT8, UINT8, INT32, UINT32, INT64, UINT64, FLOAT16, FLOAT32, FLOAT64, BFLOAT16, E4M3, E5M2
-
-cdef enum:
-    SUM, PROD, MAX, MIN, AVG
-
 cdef struct UniqueId:
     char data[128]
 

@@ -8,7 +8,7 @@ from cpython.pythread cimport PyThread_get_thread_ident
 from libc.string cimport memcpy
 from posix.dlfcn cimport dlsym
 
-from ._call cimport ALL_REDUCE, Call, Defect, bind_data_calls, issue_call, release_has
+from ._call cimport OP_ALL_REDUCE, Call, bind_data_calls, issue_call
 
 import os
 import threading
@@ -145,10 +145,6 @@ def is_host():
     return nccl.is_host
 
 
-def has_defect(Defect defect):
-    return release_has(version(), defect)
-
-
 def error_for(int result, str caller):
     """The exception for a failed call. Make it at once: the next warning replaces the text."""
     cdef const char* warning = nccl.get_last_error(NULL)
@@ -219,7 +215,7 @@ def split(size_t comm, int color, int key, Slot slot not None, size_t config):
 def scale_alone(size_t comm, size_t data, size_t count, int nccl_type, int op, size_t stream):
     """A premultiplied sum in place, on a communicator of one rank."""
     cdef Call call
-    call.operation, call.comm = ALL_REDUCE, <void*>comm
+    call.operation, call.comm = OP_ALL_REDUCE, <void*>comm
     call.send = call.recv = <char*>data
     call.count, call.type, call.op, call.root, call.stream = count, nccl_type, op, 0, stream
     with nogil:

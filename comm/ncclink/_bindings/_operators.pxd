@@ -1,13 +1,7 @@
-from ._call cimport Call
+from ._call cimport Call, Failure
 
 
 cdef extern from "bridge.h" nogil:
-    enum: FAILURE_BYTES
-    ctypedef enum FailureKind:
-        NO_FAILURE, BAD_VALUE, RUN_FAILED
-    ctypedef struct Failure:
-        FailureKind kind
-        char text[FAILURE_BYTES]
     ctypedef void* Tensor
     ctypedef struct Request:
         Call call

@@ -8,8 +8,8 @@ cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.string cimport memmove
 
-from .._bindings._call cimport ALL_GATHER, BROADCAST, Call, Operation
-from .._bindings._nccl cimport SUM, UINT8, nccl
+from .._bindings._call cimport OP_ALL_GATHER, OP_BROADCAST, Call, Operation, ncclSum, ncclUint8
+from .._bindings._nccl cimport nccl
 from .._handle._handle cimport Handle
 from ._launch cimport launch_now
 
@@ -97,16 +97,13 @@ cdef class Channel:
         if self.on_gpu and stream is not None:
             self.handle.gpu.order(self.stream, stream)
 
-    def move(self, Operation operation, size_t pointer, size_t size, int root, owner):
-        """A broadcast, send or recv in place. `owner` keeps the memory alive."""
-        self.issue(operation, pointer, pointer, size, root, owner)
-
     cpdef int issue(
-        self, Operation operation, size_t send, size_t recv, size_t size, int root, owner
+        self, int operation, size_t send, size_t recv, size_t size, int root, owner
     ) except -1:
+        """`operation` is the code of a collective, and `owner` keeps the memory alive."""
         cdef Call call
-        call.operation, call.send, call.recv = operation, <char*>send, <char*>recv
-        call.count, call.type, call.op, call.root = size, UINT8, SUM, root
+        call.operation, call.send, call.recv = <Operation>operation, <char*>send, <char*>recv
+        call.count, call.type, call.op, call.root = size, ncclUint8, ncclSum, root
         call.stream, call.on_stream = self.stream, self.on_gpu
         return launch_now(self.handle, self.caller, &call, owner, self.host_memory, True)
 
@@ -133,7 +130,7 @@ cdef class Channel:
         cdef size_t size = len(own), ranks = self.handle.size, offset = size * self.handle.rank
         self.reserve(size * ranks)
         self.upload(own, offset)
-        self.issue(ALL_GATHER, self.bucket + offset, self.bucket, size, 0, None)
+        self.issue(OP_ALL_GATHER, self.bucket + offset, self.bucket, size, 0, None)
         return self.download(size * ranks)
 
     def broadcast(self, bytes own not None, size_t size, int root):
@@ -144,14 +141,14 @@ cdef class Channel:
         message = own if is_root else bytearray(size)
         cdef size_t start = address_of(message), done = 0, piece
         if not self.on_gpu:
-            self.issue(BROADCAST, start, start, size, root, message)
+            self.issue(OP_BROADCAST, start, start, size, root, message)
             return message
         self.reserve(1)
         while done < size:
             piece = min(size - done, <size_t>DEFAULT_BUCKET)
             if is_root:
                 self.copy(self.bucket, start + done, piece)
-            self.issue(BROADCAST, self.bucket, self.bucket, piece, root, None)
+            self.issue(OP_BROADCAST, self.bucket, self.bucket, piece, root, None)
             if is_root:
                 self.wait()
             else:

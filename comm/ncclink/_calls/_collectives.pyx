@@ -1,29 +1,37 @@
 """From arrays to a `Call`: the rules for sizes, results, overlap, reductions and streams."""
 
-from .._arrays._dtypes cimport BOOLEAN, COMPLEX, OPAQUE, DType
 from .._arrays._kind cimport COMPLETE, HOST, ROWS_UNREAD, Array, ArrayKind
 from .._arrays._reading cimport INPUT, OUTPUT, SHAPE_ONLY, Use, read_array
 from .._bindings._call cimport (
-    ALL_GATHER,
-    ALL_REDUCE,
-    ALL_TO_ALL,
-    BROADCAST,
-    GATHER,
-    REDUCE,
-    REDUCE_SCATTER,
-    SCATTER,
-    SEND,
+    COMPLEX,
+    EACH,
+    NUMBER,
+    ONE,
+    OP_SEND,
     Call,
+    DType,
+    Failure,
+    Row,
+    collectives,
+    dtypes,
+    fit_reduction,
+    has_root,
+    ncclFloat8e4m3,
+    ncclSum,
+    reads_input,
+    result_grows,
+    result_shrinks,
+    writes_output,
 )
 from .._bindings._cuda cimport LEGACY_STREAM, is_capturing
-from .._bindings._nccl cimport AVG, E4M3, MAX, MIN, PROD, SUM
 from ._launch cimport check_float8_reduction, check_peer, launch, launch_premultiplied, read_rank
 from ._streams cimport learn_stream, read_stream
 
 from .._base._arguments import show
+from .._bindings._tables import REDUCTIONS, not_a_reduction
 from ._premultiplied import PremulSum
 
-cdef dict REDUCTIONS = {"sum": SUM, "prod": PROD, "min": MIN, "max": MAX, "avg": AVG}
+cdef dict REDUCTION_CODES = {name: code for code, name in enumerate(REDUCTIONS)}
 cdef object SUM_NAME = "sum"
 
 
@@ -33,23 +41,20 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
     cdef Array source, target
     cdef ArrayKind source_kind = None, target_kind = None
     cdef size_t ranks = handle.size
-    cdef bint joins = operation == ALL_GATHER or operation == GATHER
-    cdef bint cuts = operation == REDUCE_SCATTER or operation == SCATTER
-    cdef bint reduces = operation in (ALL_REDUCE, REDUCE, REDUCE_SCATTER)
-    cdef bint rooted = operation in (BROADCAST, REDUCE, GATHER, SCATTER)
+    cdef const Row* row = &collectives[<int>operation]
+    cdef bint joins = result_grows(row), cuts = result_shrinks(row)
     call.operation = operation
-    call.root = read_rank(caller, "root", root, handle.size) if rooted else 0
-    cdef bint off_root = rooted and call.root != handle.rank
-    cdef bint sends = not (off_root and (operation == BROADCAST or operation == SCATTER))
-    cdef bint receives = not off_root or not sends
-    cdef bint in_place = (out is None or out is x) and operation in (ALL_REDUCE, BROADCAST, REDUCE)
+    call.root = read_rank(caller, "root", root, handle.size) if has_root(row) else 0
+    cdef bint sends = reads_input(row, call.root == handle.rank)
+    cdef bint receives = writes_output(row, call.root == handle.rank)
+    cdef bint in_place = (out is None or out is x) and row.input == ONE and row.output == ONE
     cdef bint allocates = out is None and receives and not in_place
     cdef Use use = OUTPUT if in_place else INPUT if sends else SHAPE_ONLY
 
     # Arrays that only the root writes are checked everywhere, so that all ranks raise together.
     if x is not None or sends or out is None:
         source_kind = read_array(caller, "x", x, use, handle.device, &source)
-        if cuts or operation == ALL_TO_ALL:
+        if row.input == EACH:
             check_divisible(caller, x, source_kind, &source, ranks)
     if in_place:
         out, target = x, source
@@ -63,19 +68,19 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
                 source.size *= ranks if cuts else 1
             check_match(caller, &source, &target, ranks, joins, cuts)
             if sends and receives:
-                check_overlap(caller, operation, &source, &target, handle.rank)
+                check_overlap(caller, row, &source, &target, handle.rank)
 
     call.send = source.data if sends else target.data
     call.recv = target.data if receives else source.data
     call.type = source.dtype.nccl_type
     call.count = source.size * source.dtype.parts
-    if cuts or operation == ALL_TO_ALL:
+    if row.input == EACH:
         call.count //= ranks
-    call.op = SUM
+    call.op = ncclSum
     factor = None
-    if reduces:
+    if row.reduces:
         if op is not SUM_NAME and type(op) is PremulSum:
-            factor = op._factor_for(caller, source.dtype.name.decode(), handle.device)
+            factor = op._factor_for(caller, real_name(source.dtype), handle.device)
             op = SUM_NAME
             if factor.array is not None and receives:
                 if 0 <= factor.place - <size_t>target.data < target.size * target.dtype.itemsize:
@@ -103,13 +108,13 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
 cdef int transfer(Handle handle, str caller, Operation operation, x, peer, stream) except -1:
     cdef Call call
     cdef Array array
-    cdef bint sends = operation == SEND
+    cdef bint sends = operation == OP_SEND
     cdef ArrayKind kind = read_array(
         caller, "x" if sends else "out", x, INPUT if sends else OUTPUT, handle.device, &array
     )
     call.root = read_rank(caller, "peer", peer, handle.size)
     check_peer(handle, caller, call.root)
-    call.operation, call.op, call.type = operation, SUM, array.dtype.nccl_type
+    call.operation, call.op, call.type = operation, ncclSum, array.dtype.nccl_type
     call.send = call.recv = array.data
     call.count = array.size * array.dtype.parts
     cdef bint hold = choose_stream(handle, caller, &call, stream, x, kind, &array, None, None, NULL)
@@ -164,19 +169,19 @@ cdef int check_match(
 
 
 cdef int check_overlap(
-    str caller, Operation operation, Array* source, Array* target, int rank
+    str caller, const Row* row, Array* source, Array* target, int rank
 ) except -1:
     cdef size_t sent = source.size * source.dtype.itemsize
     cdef size_t received = target.size * target.dtype.itemsize
     if not sent or source.data + sent <= target.data or target.data + received <= source.data:
         return 0
-    if operation == ALL_TO_ALL:
+    if row.input == EACH and row.output == EACH:
         cure = "it cannot work in place, so pass separate arrays"
-    elif operation == ALL_GATHER or operation == GATHER:
+    elif result_grows(row):
         if source.data == target.data + rank * sent:
             return 0
         cure = f"pass separate arrays, or make x exactly part {rank} of out"
-    elif operation == REDUCE_SCATTER or operation == SCATTER:
+    elif result_shrinks(row):
         if target.data == source.data + rank * received:
             return 0
         cure = f"pass separate arrays, or make out exactly part {rank} of x"
@@ -192,32 +197,22 @@ cdef int check_overlap(
 cdef inline int read_reduction(
     Handle handle, str caller, op, const DType* dtype, Call* call
 ) except -1:
+    cdef Failure failure
     if op is not SUM_NAME:
-        code = REDUCTIONS.get(op) if isinstance(op, str) else None
+        code = REDUCTION_CODES.get(op) if isinstance(op, str) else None
         if code is None:
-            raise (ValueError if isinstance(op, str) else TypeError)(
-                f"{caller}: op={show(op)} is not a reduction; pass 'sum', 'prod', 'min', 'max' or "
-                "'avg'"
-            )
+            raise not_a_reduction(caller, op)
         call.op = code
-    if dtype.family == BOOLEAN:
-        if call.op == AVG:
-            refuse_reduction(caller, op, dtype, "convert it to a float type")
-        call.op = MAX if call.op == SUM or call.op == MAX else MIN  # keeps every byte 0 or 1
-    elif dtype.family == COMPLEX:
-        if call.op != SUM and call.op != AVG:
-            refuse_reduction(caller, op, dtype, "use 'sum' or 'avg'")
-    elif dtype.family == OPAQUE:
-        refuse_reduction(caller, op, dtype, "convert it to a 32-bit type")
-    elif call.type >= E4M3:
-        check_float8_reduction(handle, caller, call)
+    if dtype.family == NUMBER:
+        return check_float8_reduction(handle, caller, call) if call.type >= ncclFloat8e4m3 else 0
+    if fit_reduction(collectives[<int>call.operation].name, dtype, &call.op, &failure):
+        raise ValueError(failure.text.decode())
     return 0
 
 
-cdef int refuse_reduction(str caller, op, const DType* dtype, str cure) except -1:
-    raise ValueError(
-        f"{caller}: NCCL cannot compute op={op!r} for x of type {dtype.name.decode()}; {cure}"
-    )
+cdef str real_name(const DType* dtype):
+    """A real factor scales both parts of a complex number."""
+    return (dtypes[dtype.nccl_type].name if dtype.family == COMPLEX else dtype.name).decode()
 
 
 cdef inline bint same_stream(size_t first, size_t second) noexcept:

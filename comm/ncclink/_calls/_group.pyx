@@ -2,7 +2,7 @@
 
 cimport cython
 
-from .._bindings._call cimport RECV, SEND, block_bytes, issue_call
+from .._bindings._call cimport OP_RECV, OP_SEND, block_bytes, issue_call
 from .._bindings._cuda cimport Device
 from .._bindings._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
 
@@ -78,7 +78,7 @@ cdef class OpenGroup:
         cdef Entry entry = Entry.__new__(Entry), partner
         entry.handle, entry.call, entry.x, entry.out, entry.hold = handle, call[0], x, out, hold
         self.join(handle, caller)
-        if (call.operation == SEND or call.operation == RECV) and call.root == handle.rank:
+        if (call.operation == OP_SEND or call.operation == OP_RECV) and call.root == handle.rank:
             # NCCL checks neither the sizes of such a pair nor, before its end, that it is one.
             partner = take_partner(self.unmatched, entry, caller)
             if partner is None:
@@ -124,8 +124,8 @@ cdef Entry take_partner(list unmatched, Entry entry, str caller):
 
 
 cdef int check_apart(Call* first, Call* second, str caller) except -1:
-    cdef char* send = first.send if first.operation == SEND else second.send
-    cdef char* recv = second.recv if first.operation == SEND else first.recv
+    cdef char* send = first.send if first.operation == OP_SEND else second.send
+    cdef char* recv = second.recv if first.operation == OP_SEND else first.recv
     cdef size_t distance = send - recv if send > recv else recv - send
     if 0 < distance < block_bytes(first):
         raise ValueError(

@@ -3,18 +3,23 @@
 cimport cython
 
 from .._bindings._call cimport (
-    ALL_REDUCE,
-    BARRIER,
-    BROADCAST,
-    RECV,
-    REDUCE,
-    REDUCE_SCATTER,
-    SEND,
+    HAS_FLOAT8,
+    ONE_PEER,
+    OP_BARRIER,
     Operation,
+    Row,
+    collectives,
     issue_call,
+    ncclFloat8e4m3,
+    ncclNumOps,
+    ncclNumTypes,
+    ncclSum,
+    ncclUint8,
+    reads_input,
+    writes_output,
 )
 from .._bindings._cuda cimport PER_THREAD_STREAM, is_capturing
-from .._bindings._nccl cimport AVG, E4M3, E5M2, SUCCESS, SUM, UINT8, nccl
+from .._bindings._nccl cimport SUCCESS, nccl
 from ._group cimport OpenGroup, current_group, open_groups
 from ._streams cimport read_stream
 
@@ -23,7 +28,6 @@ from .._base._errors import UnsupportedError
 from .._base._versions import format_version
 from .._bindings import _newer
 
-cdef int HAS_FLOAT8 = 22403
 cdef char host_scratch[8]
 
 
@@ -41,9 +45,6 @@ cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) ex
     cdef bint on_gpu = call.on_stream and handle.gpu is not None
     call.comm = <void*>handle.pointer
     check_stream(handle, caller, call.stream)
-    if call.type >= E4M3 and nccl.version < HAS_FLOAT8:
-        call.type = UINT8  # reductions were refused earlier, and the rest only moves bytes
-
     handle.enter(caller)
     if on_gpu:
         previous = handle.gpu.enter()
@@ -233,28 +234,27 @@ cdef int check_float8_reduction(Handle handle, str caller, Call* call) except -1
 
 
 def launch_raw(
-    Handle handle not None, str caller, Operation operation, size_t send, size_t recv,
+    Handle handle not None, str caller, int operation, size_t send, size_t recv,
     size_t count, nccl_type, op, root, size_t stream,
 ):
     """For a library that passes addresses. Only what NCCL would reject is checked, because a
     nonblocking communicator does not recover from that.
     """
     cdef Call call
-    call.operation, call.send, call.recv, call.count = operation, <char*>send, <char*>recv, count
-    call.stream, call.on_stream = stream, True
-    call.type = read_index(caller, "datatype", nccl_type, E5M2, "")
-    call.op = read_index(caller, "op", op, AVG, "")
-    name = "peer" if operation == SEND or operation == RECV else "root"
-    call.root = read_rank(caller, name, root, handle.size)
+    call.operation, call.send, call.recv = <Operation>operation, <char*>send, <char*>recv
+    call.count, call.stream, call.on_stream = count, stream, True
+    cdef const Row* row = &collectives[operation]
+    call.type = read_index(caller, "datatype", nccl_type, ncclNumTypes - 1, "")
+    call.op = read_index(caller, "op", op, ncclNumOps - 1, "")
+    call.root = read_rank(caller, "peer" if row.flow == ONE_PEER else "root", root, handle.size)
     cdef bint is_root = call.root == handle.rank
     # On a blocking communicator, the library's own group may be open, which we cannot see.
-    if name == "peer" and handle.nonblocking:
+    if row.flow == ONE_PEER and handle.nonblocking:
         check_peer(handle, caller, call.root)
-    cdef bint reads = operation != RECV and (is_root or operation != BROADCAST)
-    cdef bint writes = operation != SEND and (is_root or operation != REDUCE)
+    cdef bint reads = reads_input(row, is_root), writes = writes_output(row, is_root)
     if count and ((reads and not send) or (writes and not recv)):
         raise ValueError(f"{caller}: a buffer is null, but count={count}; pass array.data.ptr")
-    if call.type >= E4M3 and operation in (ALL_REDUCE, REDUCE, REDUCE_SCATTER):
+    if row.reduces and call.type >= ncclFloat8e4m3:
         check_float8_reduction(handle, caller, &call)
     launch(handle, caller, &call, None, None, False)
 
@@ -262,7 +262,8 @@ def launch_raw(
 def barrier(Handle handle not None, stream, deadline):
     """An all-reduce of one byte, and a wait for it and for all the work before it."""
     cdef Call call
-    call.operation, call.count, call.type, call.op, call.root = BARRIER, 1, UINT8, SUM, 0
+    call.operation, call.count, call.root = OP_BARRIER, 1, 0
+    call.type, call.op = ncclUint8, ncclSum
     call.on_stream = not nccl.is_host
     call.stream, call.send = 0, host_scratch
     scratch = None

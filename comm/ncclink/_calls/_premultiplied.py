@@ -3,14 +3,13 @@
 import math
 import numbers
 import struct
+import sys
 from typing import Any, NamedTuple
 
-from .._arrays._views import View, checked_view
+from .._arrays._views import View, checked_view, item_size
 from .._base._arguments import show
 
-_FORMATS = {"float16": "e", "float32": "f", "float64": "d", "int8": "b", "uint8": "B"}
-_FORMATS |= {"int32": "i", "uint32": "I", "int64": "q", "uint64": "Q"}
-_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
+_FLOAT_FORMATS = {2: "=e", 4: "=f", 8: "=d"}
 
 
 class Factor(NamedTuple):
@@ -26,7 +25,6 @@ class PremulSum:
         return f"premul_sum({show(self._scalar)})"
 
     def _factor_for(self, caller: str, dtype: str, device: int) -> Factor:
-        dtype = _PARTS.get(dtype, dtype)  # a real factor scales both parts
         if dtype == "bool":
             raise ValueError(f"{caller}: NCCL cannot compute {self!r} for x of type bool")
         if not isinstance(self._scalar, numbers.Real):
@@ -36,7 +34,7 @@ class PremulSum:
             return Factor(view.pointer, self._scalar)
         try:
             return Factor(_pack(self._scalar, dtype), None)
-        except (KeyError, OverflowError, ValueError, struct.error):
+        except (KeyError, OverflowError, ValueError):
             raise ValueError(
                 f"{caller}: {self!r} cannot be given as {dtype}, the type of x; pass a number "
                 "that fits, or an array of one element of that type"
@@ -48,8 +46,11 @@ def _pack(number: Any, dtype: str) -> bytes:
         (bits,) = struct.unpack("I", struct.pack("=f", number))
         nearest = bits if math.isnan(number) else bits + 0x7FFF + (bits >> 16 & 1)
         return struct.pack("H", nearest >> 16)
-    whole = "int" in dtype and number == int(number)
-    return struct.pack("=" + _FORMATS[dtype], int(number) if whole else number)
+    if "int" not in dtype:
+        return struct.pack(_FLOAT_FORMATS[item_size(dtype)], number)
+    if number != int(number):
+        raise ValueError(number)
+    return int(number).to_bytes(item_size(dtype), sys.byteorder, signed=dtype.startswith("int"))
 
 
 def premul_sum(scalar: object) -> PremulSum:

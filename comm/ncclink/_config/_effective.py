@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ._environment import Variable, parse_int, read_variables
-from ._fields import FIELDS, VALUE_SINCE, Field, Value
+from ._fields import VALUE_SINCE
+from ._struct import FIELDS, Field, Value
 
 CONFIG, DEFAULT, UNSUPPORTED = "config", "default", "unsupported"
 _POLICY_NAMES = {"DEFAULT": 0, "EFFICIENCY": 1, "ZERO": 2}

@@ -3,56 +3,74 @@
 from cpython.ref cimport Py_INCREF
 from libc.limits cimport INT_MIN
 
+from typing import Final, NamedTuple, TypeAlias
+
 from .._bindings._linker import is_readable
 
-cdef unsigned int MAGIC = 0xCAFEBEEFU
-cdef unsigned int NEWEST_VERSION = 23207
-cdef size_t HEADER_BYTES = 16
+Value: TypeAlias = int | str | None
 
-cdef ncclConfig_t unset
+
+cdef extern from "config.h":
+    const unsigned MAGIC "NCCL_MAGIC", NEWEST_CONFIG_VERSION
+    enum:
+        TEXT, CONFIG_FIELD_COUNT
+    ctypedef struct ncclConfig_t:
+        size_t size
+        unsigned magic, version
+    ctypedef struct ConfigField:
+        size_t offset
+        const char* name
+        const char* c_name
+        int kind, since, low, high, usual
+        const char* variables
+        const char* help
+    const ConfigField* config_fields
+
+cdef size_t HEADER_BYTES = 16
 cdef dict interned = {}
 
 
-cdef size_t offset(void* member) noexcept:
-    return <char*>member - <char*>&unset
+class Field(NamedTuple):
+    """A row of the table in `comm/shared/config.h`."""
+
+    name: str
+    c_name: str
+    type: type
+    offset: int
+    since: int  # the first NCCL release whose struct has it
+    low: int
+    high: int
+    default: Value  # None: NCCL decides at run time
+    variables: tuple[str, ...]  # the environment variables that override it
+    help: str
 
 
-OFFSETS = {
-    "blocking": offset(&unset.blocking),
-    "cgaClusterSize": offset(&unset.cgaClusterSize),
-    "minCTAs": offset(&unset.minCTAs),
-    "maxCTAs": offset(&unset.maxCTAs),
-    "netName": offset(&unset.netName),
-    "splitShare": offset(&unset.splitShare),
-    "trafficClass": offset(&unset.trafficClass),
-    "commName": offset(&unset.commName),
-    "collnetEnable": offset(&unset.collnetEnable),
-    "CTAPolicy": offset(&unset.CTAPolicy),
-    "shrinkShare": offset(&unset.shrinkShare),
-    "nvlsCTAs": offset(&unset.nvlsCTAs),
-    "nChannelsPerNetPeer": offset(&unset.nChannelsPerNetPeer),
-    "nvlinkCentricSched": offset(&unset.nvlinkCentricSched),
-    "graphUsageMode": offset(&unset.graphUsageMode),
-    "numRmaCtx": offset(&unset.numRmaCtx),
-    "maxP2pPeers": offset(&unset.maxP2pPeers),
-    "graphStreamOrdering": offset(&unset.graphStreamOrdering),
-    "launchOrderImplicit": offset(&unset.launchOrderImplicit),
-    "numRmaSig": offset(&unset.numRmaSig),
-    "rmaEagerInit": offset(&unset.rmaEagerInit),
-    "hostCftMode": offset(&unset.hostCftMode),
-    "nvlsHostMode": offset(&unset.nvlsHostMode),
+cdef object describe(const ConfigField* row):
+    kind = (bool, int, str)[row.kind]
+    return Field(
+        row.name.decode(), row.c_name.decode(), kind, row.offset, row.since, row.low, row.high,
+        None if row.usual == INT_MIN else kind(row.usual), tuple(row.variables.decode().split()),
+        row.help.decode(),
+    )
+
+
+FIELDS: Final[dict[str, Field]] = {
+    config_fields[index].name.decode(): describe(&config_fields[index])
+    for index in range(CONFIG_FIELD_COUNT)
 }
 
 
 cdef void initialise(ncclConfig_t* config) noexcept:
     # The padding is unset too: a later NCCL puts a field there, and zero is a real setting.
-    cdef size_t word
+    cdef size_t word, index
     for word in range(sizeof(ncclConfig_t) // sizeof(int)):
         (<int*>config)[word] = INT_MIN
     config.size = sizeof(ncclConfig_t)
     config.magic = MAGIC
-    config.version = NEWEST_VERSION
-    config.netName = config.commName = NULL
+    config.version = NEWEST_CONFIG_VERSION
+    for index in range(CONFIG_FIELD_COUNT):
+        if config_fields[index].kind == TEXT:
+            (<char**>(<char*>config + config_fields[index].offset))[0] = NULL
 
 
 cdef const char* intern_forever(str text) except NULL:
@@ -70,6 +88,12 @@ def has_magic(size_t address):
 
 
 cdef class ConfigStruct:
+    cdef ncclConfig_t own
+    cdef char* memory  # `own`, or another library's struct
+    cdef size_t size
+    cdef readonly unsigned int version
+    cdef object owner
+
     def __cinit__(self):
         initialise(&self.own)
         self.memory = <char*>&self.own
@@ -107,7 +131,7 @@ cdef class ConfigStruct:
 
     cdef char* place(self, field) except? NULL:
         # Size alone is not enough: some fields took over an older struct's padding.
-        cdef size_t start = OFFSETS[field.c_name]
+        cdef size_t start = field.offset
         cdef size_t width = sizeof(char*) if field.type is str else sizeof(int)
         if start + width > self.size or self.version < field.since:
             return NULL

@@ -4,7 +4,8 @@ from .._base._errors import UnsupportedError, warn
 from .._base._versions import format_version
 from ._config import Config
 from ._effective import CONFIG, DEFAULT, Setting, effective_settings
-from ._fields import FIELDS, VALUE_SINCE
+from ._fields import VALUE_SINCE
+from ._struct import FIELDS
 
 _MOST_RMA_CONTEXTS = 65536
 _WHY_CHANGED = {

@@ -8,7 +8,7 @@ from .._base import _arguments
 from .._base._errors import ClosedError, Error, NcclError, UnsupportedError
 from .._base._waiting import Deadline, Timeout
 from .._bindings import _nccl, _newer
-from .._bindings._call import Defect
+from .._bindings._tables import Defect, has_defect
 from .._config._config import Config
 from .._config._effective import Setting
 from .._config._use import prepare
@@ -120,7 +120,7 @@ def split(
     cure = "pass 0 or more, or None to join no group"
     if color is not None:
         chosen = _arguments.integer("split", "color", color, 0, limit, cure)
-    elif _nccl.has_defect(Defect.CRASHES_WITHOUT_COLOR):
+    elif has_defect(Defect.CRASHES_WITHOUT_COLOR):
         chosen = _NO_COLOR - 1 - parent.rank  # which no other rank has
     else:
         chosen = _NO_COLOR

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from .._base._errors import NcclError
 from .._base._waiting import SLICE, start_thread
 from .._bindings import _nccl, _newer
-from .._bindings._call import Defect
 from .._bindings._devices import make_current
+from .._bindings._tables import Defect, has_defect
 from .._handle._handle import Handle
 
 GRACE = 1.0  # the seconds in which a thread that only polls will have left
@@ -66,7 +66,7 @@ def aborting_when(give_up: Callable[[], bool], slot: _nccl.Slot, device: int) ->
 
 def resume_alone(handle: Handle) -> None:
     """Before an abort. A resume maps this rank's memory again first, and only then waits."""
-    if not handle.has_suspended or not _nccl.has_defect(Defect.LEAKS_IF_SUSPENDED):
+    if not handle.has_suspended or not has_defect(Defect.LEAKS_IF_SUSPENDED):
         return
     if _nccl.async_state(handle.pointer) != _nccl.SUCCESS:
         return

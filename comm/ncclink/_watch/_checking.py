@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable, Sequence
 
 from .._base._errors import Error, MismatchError
-from .._bindings._call import Operation
+from .._bindings._tables import BY_CODE, COLLECTIVES, REDUCTIONS, TYPE_NAMES, Collective
 from .._calls._channel import HEADER_BYTES, Channel
 from .._calls._group import group
 from .._calls._launch import PendingCall
@@ -18,20 +18,16 @@ from .._handle._handle import Handle
 
 _MAGIC = b"nclkchk1"
 _RECORD = struct.Struct(f"<8siQiiii{HEADER_BYTES - 36}x")
-_TYPES = "int8 uint8 int32 uint32 int64 uint64 float16 float32 float64 bfloat16 e4m3 e5m2".split()  # noqa: SIM905
-_REDUCTIONS = ("sum", "prod", "max", "min", "avg")
-_REDUCES = (Operation.ALL_REDUCE, Operation.REDUCE, Operation.REDUCE_SCATTER)
-_ROOTED = (Operation.BROADCAST, Operation.REDUCE, Operation.GATHER, Operation.SCATTER)
-_OPPOSITES = {Operation.SEND: Operation.RECV, Operation.RECV: Operation.SEND}
+_SEND, _RECV = COLLECTIVES["send"], COLLECTIVES["recv"]
 
 
 class _Comparison:
     """One call, or half of a sendrecv. In the bucket it has its own record, then the others'."""
 
-    def __init__(self, call: PendingCall, operation: Operation, root: int) -> None:
+    def __init__(self, call: PendingCall, operation: Collective, root: int) -> None:
         _, self._count, self._type, self._op, _, _ = call.facts()
         self.call, self.operation, self.root = call, operation, root
-        self.is_transfer = operation in _OPPOSITES
+        self.is_transfer = operation in (_SEND, _RECV)
         self.size = HEADER_BYTES * (1 + (1 if self.is_transfer else call.handle.size))
         self.together = 1  # the collectives in its group, on its communicator
         self.ranks_differ_in_number = False
@@ -40,18 +36,19 @@ class _Comparison:
     def own(self) -> bytes:
         return self._record(self.operation, self.root).ljust(self.size, b"\0")
 
-    def _record(self, operation: Operation, root: int) -> bytes:
-        op = self._op if operation in _REDUCES else 0
-        root = root if operation in _ROOTED or self.is_transfer else 0
-        return _RECORD.pack(_MAGIC, operation, self._count, self._type, op, root, self.together)
+    def _record(self, operation: Collective, root: int) -> bytes:
+        op, root = self._op * operation.reduces, root if operation.ranks else 0
+        return _RECORD.pack(
+            _MAGIC, operation.code, self._count, self._type, op, root, self.together
+        )
 
     def exchange(self, channel: Channel, own: int) -> None:
         others = own + HEADER_BYTES
         if self.is_transfer:
-            channel.issue(Operation.SEND, own, own, HEADER_BYTES, self.root, None)
-            channel.issue(Operation.RECV, others, others, HEADER_BYTES, self.root, None)
+            channel.issue(_SEND.code, own, own, HEADER_BYTES, self.root, None)
+            channel.issue(_RECV.code, others, others, HEADER_BYTES, self.root, None)
         else:
-            channel.issue(Operation.ALL_GATHER, own, others, HEADER_BYTES, 0, None)
+            channel.issue(COLLECTIVES["all_gather"].code, own, others, HEADER_BYTES, 0, None)
 
     def differences(self, area: bytes) -> list[str]:
         rank = self.call.handle.rank
@@ -64,7 +61,7 @@ class _Comparison:
         if not self.is_transfer:
             self.ranks_differ_in_number = len({_RECORD.unpack(each)[-1] for each in others}) > 1
             return _describe_all(dict(enumerate(others))) if len(set(others)) > 1 else []
-        if others[0] == self._record(_OPPOSITES[self.operation], rank):
+        if others[0] == self._record(COLLECTIVES[self.operation.transpose], rank):
             return []
         return _describe_all(dict(sorted({rank: own, self.root: others[0]}.items())))
 
@@ -73,14 +70,12 @@ def _describe(record: bytes) -> str:
     magic, code, count, nccl_type, op, root, together = _RECORD.unpack(record)
     if magic != _MAGIC:
         return "something else, or has no NCCLINK_CHECK"
-    operation = Operation(code)
-    facts = [f"count={count}", f"type={_TYPES[nccl_type]}"] * (operation != Operation.BARRIER)
-    facts += [f"op={_REDUCTIONS[op]}"] * (operation in _REDUCES)
-    facts += [f"root={root}"] * (operation in _ROOTED) + [f"peer={root}"] * (
-        operation in _OPPOSITES
-    )
+    operation = BY_CODE[code]
+    facts = [f"count={count}", f"type={TYPE_NAMES[nccl_type]}"] * (operation.name != "barrier")
+    facts += [f"op={REDUCTIONS[op]}"] * operation.reduces
+    facts += [f"{name}={root}" for name in operation.ranks]
     company = f", in a group of {together} collectives" * (together > 1)
-    return f"{operation.name.lower()}({', '.join(facts)}){company}"
+    return f"{operation.name}({', '.join(facts)}){company}"
 
 
 def _describe_all(records: dict[int, bytes]) -> list[str]:
@@ -95,10 +90,10 @@ def _describe_all(records: dict[int, bytes]) -> list[str]:
 
 def _comparisons(call: PendingCall) -> list[_Comparison]:
     code, _, _, _, root, source = call.facts()
-    halves = [(Operation(code), root)]
-    if code == Operation.SEND_RECV:
-        halves = [(Operation.SEND, root), (Operation.RECV, source)]
-    to_self = (Operation.SEND, call.handle.rank), (Operation.RECV, call.handle.rank)
+    halves = [(BY_CODE[code], root)]
+    if BY_CODE[code].name == "sendrecv":
+        halves = [(_SEND, root), (_RECV, source)]
+    to_self = (_SEND, call.handle.rank), (_RECV, call.handle.rank)
     return [_Comparison(call, *half) for half in halves if half not in to_self]
 
 
@@ -112,7 +107,7 @@ def _pair_up(comparisons: list[_Comparison]) -> list[_Comparison]:
         if not each.is_transfer:
             return 0
         is_lower = each.call.handle.rank < each.root
-        return 1 if is_lower == (each.operation == Operation.SEND) else 2
+        return 1 if is_lower == (each.operation == _SEND) else 2
 
     return sorted(comparisons, key=turn)
 

@@ -7,13 +7,11 @@ is overridden and goes through our lock and our checks.
 from typing import Any
 
 from .._base._errors import ClosedError, NcclError
-from .._bindings._call import Operation
+from .._bindings._tables import COLLECTIVES
 from .._calls import _launch
 from .._communicator import Communicator, open_handle
 from .._handle._handle import Handle
 from ._binding import nccl, require_shared_library
-
-_SUM = 0
 
 
 class LentError(NcclError, nccl.NcclError):  # type: ignore[misc]
@@ -49,9 +47,10 @@ class LentCommunicator(nccl.NcclCommunicator):  # type: ignore[misc]
             raise ClosedError(f"{caller}: this CuPy communicator was destroyed; lend it again")
         return open_handle(self._source, caller)
 
-    def _issue(self, caller: str, *arguments: int) -> None:
+    def _issue(self, caller: str, name: str, *arguments: int) -> None:
+        """The arguments are both buffers, the count, type, reduction and root, and the stream."""
         try:
-            _launch.launch_raw(self._handle(caller), caller, *arguments)
+            _launch.launch_raw(self._handle(caller), caller, COLLECTIVES[name].code, *arguments)
         except NcclError as error:
             raise LentError(error.code, str(error)) from None
 
@@ -96,48 +95,33 @@ class LentCommunicator(nccl.NcclCommunicator):  # type: ignore[misc]
     def allReduce(
         self, sendbuf: int, recvbuf: int, count: int, datatype: int, op: int, stream: int
     ) -> None:
-        self._issue(
-            "allReduce", Operation.ALL_REDUCE, sendbuf, recvbuf, count, datatype, op, 0, stream
-        )
+        self._issue("allReduce", "all_reduce", sendbuf, recvbuf, count, datatype, op, 0, stream)
 
     def reduce(
         self, sendbuf: int, recvbuf: int, count: int, datatype: int, op: int, root: int, stream: int
     ) -> None:
-        self._issue("reduce", Operation.REDUCE, sendbuf, recvbuf, count, datatype, op, root, stream)
+        self._issue("reduce", "reduce", sendbuf, recvbuf, count, datatype, op, root, stream)
 
     def broadcast(
         self, sendbuff: int, recvbuff: int, count: int, datatype: int, root: int, stream: int
     ) -> None:
-        self._issue(
-            "broadcast",
-            Operation.BROADCAST,
-            sendbuff,
-            recvbuff,
-            count,
-            datatype,
-            _SUM,
-            root,
-            stream,
-        )
+        self._issue("broadcast", "broadcast", sendbuff, recvbuff, count, datatype, 0, root, stream)
 
     def bcast(self, buff: int, count: int, datatype: int, root: int, stream: int) -> None:
-        self._issue("bcast", Operation.BROADCAST, buff, buff, count, datatype, _SUM, root, stream)
+        self._issue("bcast", "broadcast", buff, buff, count, datatype, 0, root, stream)
 
     def reduceScatter(
         self, sendbuf: int, recvbuf: int, recvcount: int, datatype: int, op: int, stream: int
     ) -> None:
-        operation = Operation.REDUCE_SCATTER
         self._issue(
-            "reduceScatter", operation, sendbuf, recvbuf, recvcount, datatype, op, 0, stream
+            "reduceScatter", "reduce_scatter", sendbuf, recvbuf, recvcount, datatype, op, 0, stream
         )
 
     def allGather(self, sendbuf: int, recvbuf: int, count: int, datatype: int, stream: int) -> None:
-        self._issue(
-            "allGather", Operation.ALL_GATHER, sendbuf, recvbuf, count, datatype, _SUM, 0, stream
-        )
+        self._issue("allGather", "all_gather", sendbuf, recvbuf, count, datatype, 0, 0, stream)
 
     def send(self, sendbuf: int, count: int, datatype: int, peer: int, stream: int) -> None:
-        self._issue("send", Operation.SEND, sendbuf, 0, count, datatype, _SUM, peer, stream)
+        self._issue("send", "send", sendbuf, 0, count, datatype, 0, peer, stream)
 
     def recv(self, recvbuf: int, count: int, datatype: int, peer: int, stream: int) -> None:
-        self._issue("recv", Operation.RECV, 0, recvbuf, count, datatype, _SUM, peer, stream)
+        self._issue("recv", "recv", 0, recvbuf, count, datatype, 0, peer, stream)

@@ -6,7 +6,7 @@ import nccl.core
 from .._base._adapters import Loan
 from .._base._errors import ClosedError
 from .._config._config import Config
-from .._config._fields import FIELDS
+from .._config._struct import FIELDS
 from ._lent import LentCommunicator, require_shared_library
 
 _UNSET = -(2**31)  # the value of nccl4py's DEFAULT enum members

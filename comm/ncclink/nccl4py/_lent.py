@@ -19,8 +19,8 @@ from nccl.core.resources import CommResource
 from .._base._errors import ClosedError, UnsupportedError
 from .._base._waiting import Deadline
 from .._bindings import _linker, _nccl
-from .._bindings._call import Defect
 from .._bindings._library import require_same_nccl
+from .._bindings._tables import COLLECTIVES, Defect, has_defect
 from .._calls import _launch
 from .._communicator import Communicator, open_handle
 from .._handle._handle import Handle
@@ -155,7 +155,7 @@ def _without_lost_tail(function: Callable[..., None]) -> Callable[..., None]:
         self: LentCommunicator, sendbuf: Any, recvbuf: Any, op: Any, *others: Any, **keywords: Any
     ) -> None:
         handle = self._own_handle
-        affected = handle.size == 1 and _nccl.has_defect(Defect.DROPS_TAIL_ALONE)
+        affected = handle.size == 1 and has_defect(Defect.DROPS_TAIL_ALONE)
         if not affected or int(op) < nccl.core.AVG:
             return function(self, sendbuf, recvbuf, op, *others, **keywords)
         function(self, sendbuf, recvbuf, nccl.core.SUM, *others, **keywords)
@@ -170,7 +170,7 @@ def _without_lost_tail(function: Callable[..., None]) -> Callable[..., None]:
 
 def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     queues_work = "stream" in inspect.signature(function).parameters
-    if name in ("reduce", "reduce_scatter"):  # allreduce calls reduce
+    if name in COLLECTIVES and COLLECTIVES[name].reduces:  # its allreduce calls its reduce
         function = _without_lost_tail(function)
 
     @functools.wraps(function)

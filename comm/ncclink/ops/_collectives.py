@@ -1,17 +1,14 @@
 """The twelve ops as Python functions. None changes its input, and ranks are those of `group`."""
 
-from typing import Literal
-
 from torch import Tensor
 
+from .._bindings._tables import Reduction
 from ._names import Group, name_and_size
 from ._operators import OPS, call
 from ._rules import plain_int
 
-Op = Literal["sum", "prod", "min", "max", "avg"]
 
-
-def all_reduce(x: Tensor, group: Group, op: Op = "sum") -> Tensor:
+def all_reduce(x: Tensor, group: Group, op: Reduction = "sum") -> Tensor:
     """Reduces `x` over all ranks."""
     name, size = name_and_size("all_reduce", group)
     return call(OPS.all_reduce, x, name, size, op)
@@ -23,7 +20,7 @@ def broadcast(x: Tensor, group: Group, root: int = 0) -> Tensor:
     return call(OPS.broadcast, x, name, size, plain_int("broadcast", "root", root))
 
 
-def reduce(x: Tensor, group: Group, root: int = 0, op: Op = "sum") -> Tensor:
+def reduce(x: Tensor, group: Group, root: int = 0, op: Reduction = "sum") -> Tensor:
     """Reduces `x` onto the root. The others get zeros."""
     name, size = name_and_size("reduce", group)
     return call(OPS.reduce, x, name, size, plain_int("reduce", "root", root), op)
@@ -35,7 +32,7 @@ def all_gather(x: Tensor, group: Group, dim: int = 0) -> Tensor:
     return call(OPS.all_gather, x, name, size, plain_int("all_gather", "dim", dim))
 
 
-def reduce_scatter(x: Tensor, group: Group, dim: int = 0, op: Op = "sum") -> Tensor:
+def reduce_scatter(x: Tensor, group: Group, dim: int = 0, op: Reduction = "sum") -> Tensor:
     """Reduces `x`, cuts it along `dim`, and gives each rank its part."""
     name, size = name_and_size("reduce_scatter", group)
     return call(OPS.reduce_scatter, x, name, size, plain_int("reduce_scatter", "dim", dim), op)

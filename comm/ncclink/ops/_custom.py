@@ -13,7 +13,7 @@ import torch.distributed as dist
 from .._base._arguments import show
 from .._communicator import Communicator
 from ..torch._compat import compiler
-from . import _names, _ordering
+from . import _names, _native, _ordering
 
 Function = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Function)
@@ -129,7 +129,7 @@ class CustomOp:
             if (name := bound.arguments[argument]) is not None:
                 bound.arguments[argument] = _names.find(self._name, name)
                 if size is not None:
-                    _names.check_size(self._name, name, size, _names.look_up(self._name, name)[1])
+                    _native.check_size(self._name, name, size, _names.look_up(self._name, name)[1])
         return bound
 
     def _kernels(self, function: Function) -> tuple[Function, Function]:

@@ -153,28 +153,13 @@ def find(caller: str, name: str) -> Any:
     """The open group with this name."""
     entry = _by_name.get(name)
     if entry is None:
-        raise _unknown(caller, name)
+        raise _native.unknown_name(caller, name)
     return entry.open(caller)
 
 
 def holder_of(name: str) -> object:
     entry = _by_name.get(name)
     return None if entry is None else entry.group()
-
-
-def _unknown(caller: str, name: str) -> Error:
-    return Error(
-        f"{caller}: no open group has the name '{name}'; give one that name with "
-        "ncclink.ops.register, or ncclinkOpsBind"
-    )
-
-
-def check_size(caller: str, name: str, size: int, actual: int) -> None:
-    if size != actual:
-        raise ValueError(
-            f"{caller}: the program was made for a group of {size} ranks, but '{name}' has "
-            f"{actual}; register a group of that size, or trace again"
-        )
 
 
 def explain_closed(caller: str, name: object) -> None:
@@ -189,7 +174,7 @@ def look_up(caller: str, group: object) -> tuple[str, int]:
     explain_closed(caller, group)
     found = _native.find(group) if group.isprintable() else None
     if found is None:
-        raise _unknown(caller, group)
+        raise _native.unknown_name(caller, group)
     return group, found[0]
 
 

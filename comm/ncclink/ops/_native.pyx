@@ -1,37 +1,61 @@
 """The bridge to the operator library (`comm/native`), whose kernels call back for our groups."""
 
 cimport cython
+from libc.stdint cimport int64_t
 from libc.string cimport strncpy
 
-from .._bindings._call cimport ALL_REDUCE, BARRIER, REDUCE, REDUCE_SCATTER, Call
-from .._bindings._nccl cimport E4M3, nccl
-from .._bindings._operators cimport (
+from .._arrays._dtypes cimport from_name
+from .._bindings._call cimport (
     BAD_VALUE,
     FAILURE_BYTES,
     NO_FAILURE,
+    OP_BARRIER,
+    OUT_OF_MEMORY,
     RUN_FAILED,
+    UNKNOWN_NAME,
+    Call,
+    DType,
     Failure,
     FailureKind,
-    Member,
-    Request,
-    Tensor,
-    bridge,
+    Operation,
+    collectives,
+    ncclFloat8e4m3,
 )
+from .._bindings._nccl cimport nccl
+from .._bindings._operators cimport Member, Request, Tensor, bridge
 from .._calls._group cimport current_group, open_groups
 from .._calls._launch cimport check_float8_reduction, launch
 from .._calls._streams cimport learn_stream
 from .._handle._handle cimport Handle
 
+import array
 import threading
+from collections.abc import Sequence
 
 from .._base import _adapters
 from .._base._errors import ClosedError, Error, UnsupportedError
 from .._base._waiting import Deadline
+from .._bindings._tables import COLLECTIVES
 from .._calls import _launch
 
+
+cdef extern from "rules.h":
+    ctypedef struct Arguments:
+        Operation operation
+        const char* caller
+        const char* group
+        const char* reduction
+        int64_t size, root, source, dim
+        const DType* dtype
+        int64_t dimensions
+        int64_t* shape
+    const int UNKNOWN_LENGTH
+    const char* UNKNOWN_GROUP
+    int check_arguments(Arguments*, const Member*, Call*, Failure*)
+    int compare_sizes "check_size"(const char*, const char*, int64_t, int, Failure*)
+
 cdef object per_thread = threading.local()
-# Indexed by operation, so that no call has to decode its name.
-cdef list callers = [None] * (BARRIER + 1)
+cdef tuple NAMES = tuple(COLLECTIVES)
 # Maps a key to a function that takes the caller's name, and gives the open handle or raises.
 cdef dict openers = {}
 
@@ -83,17 +107,61 @@ def fail_kernel(error):
     strncpy(failure.text, text, FAILURE_BYTES)
 
 
-def take_failure(str reported):
-    """The exception behind torch's message `reported`, if one of our kernels failed with it."""
-    cdef Failure* failure = bridge.failure()
-    cdef FailureKind kind = failure.kind
+def forget_failure() -> None:
+    """Before a call, so that its error is not taken for one that nobody asked about."""
+    bridge.failure().kind = NO_FAILURE
+
+
+def take_failure(out_of_memory: type[Exception]) -> BaseException | None:
+    """The exception behind torch's own, if one of our kernels has failed."""
+    cdef FailureKind kind = bridge.failure().kind
     error = per_thread.__dict__.pop("error", None)
-    failure.kind = NO_FAILURE
-    if kind == NO_FAILURE or (text := failure_text()) not in reported:
+    forget_failure()
+    if kind == NO_FAILURE:
         return None
     if kind == RUN_FAILED and error is not None:
         return error
-    return (ValueError if kind == BAD_VALUE else Error)(text)
+    kinds = {BAD_VALUE: ValueError, UNKNOWN_NAME: UnknownName, OUT_OF_MEMORY: out_of_memory}
+    return kinds.get(kind, Error)(failure_text())
+
+
+class UnknownName(Error):
+    """No open group has the name."""
+
+
+def unknown_name(caller: str, name: str) -> UnknownName:
+    return UnknownName(UNKNOWN_GROUP.decode() % (caller, name))
+
+
+cdef int raise_if(int failed, Failure* failure) except -1:
+    if failed:
+        raise ValueError(failure.text.decode("utf-8", "replace"))
+    return 0
+
+
+def check_size(str caller, str group, int64_t size, int actual) -> None:
+    cdef Failure failure
+    raise_if(compare_sizes(caller.encode(), group.encode(), size, actual, &failure), &failure)
+
+
+def check(
+    int operation, str group, int64_t size, int64_t root, int64_t source, int64_t dim, str op,
+    str dtype, shape: Sequence[int | None],
+) -> None:
+    """Applies the kernels' own rules. `op` is None for none, and so is a length that is unknown."""
+    cdef Member member
+    cdef Call call
+    cdef Failure failure
+    cdef bytes name = group.encode(), reduction = (op or "").encode("utf-8", "replace")
+    lengths = array.array("q", [UNKNOWN_LENGTH if each is None else each for each in shape])
+    cdef Arguments arguments = Arguments(
+        <Operation>operation, collectives[operation].name, name, NULL, size, root, source, dim,
+        from_name(dtype), len(lengths), <int64_t*><size_t>lengths.buffer_info()[0],
+    )
+    if op is not None:
+        arguments.reduction = reduction
+    cdef Member* known = NULL if bridge.find(name, &member) else &member
+    raise_if(check_arguments(&arguments, known, &call, &failure), &failure)
 
 
 @cython.final
@@ -112,9 +180,7 @@ cdef HeldTensor hold(Tensor tensor):
 
 cdef int run_request(size_t key, Request* request) except -1:
     cdef Call* call = &request.call
-    cdef str caller = callers[<int>call.operation]
-    if caller is None:
-        caller = callers[<int>call.operation] = request.caller.decode()
+    cdef str caller = NAMES[<int>call.operation]
     opener = openers.get(key)
     if opener is None:
         raise ClosedError(f"{caller}: the group is closed")
@@ -124,11 +190,11 @@ cdef int run_request(size_t key, Request* request) except -1:
             f"{caller}: an op cannot run inside `with ncclink.group()`, since its result would not "
             "be ready; move it out, and use ops.sendrecv for an exchange"
         )
-    if call.operation == BARRIER:
+    if call.operation == OP_BARRIER:
         stream = call.stream if call.on_stream else None
         _launch.barrier(handle, stream, Deadline(caller, handle.timeout))
         return 0
-    if call.type >= E4M3 and call.operation in (ALL_REDUCE, REDUCE, REDUCE_SCATTER):
+    if collectives[<int>call.operation].reduces and call.type >= ncclFloat8e4m3:
         check_float8_reduction(handle, caller, call)
     if call.on_stream and not handle.work.knows(call.stream):
         stream = _adapters.hooks_of("torch").current_stream(handle.device)

@@ -9,16 +9,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._bindings._operators import register_operators
+from .._bindings._tables import COLLECTIVES
 from ..torch._compat import dispatcher
 from . import _names, _native, _rules
 
-NAMES = (  # in the order of `Operation`
-    *("all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter", "all_to_all"),
-    *("gather", "scatter", "send", "recv", "sendrecv", "barrier"),
-)
-
 register_operators()
-OPS = SimpleNamespace(**{name: getattr(torch.ops.ncclink, name).default for name in NAMES})
+OPS = SimpleNamespace(**{name: getattr(torch.ops.ncclink, name).default for name in COLLECTIVES})
 
 
 def by_name(op: Any, values: Sequence[Any]) -> dict[str, Any]:
@@ -28,16 +24,14 @@ def by_name(op: Any, values: Sequence[Any]) -> dict[str, Any]:
 
 def raise_real_error(error: RuntimeError, op: Any, values: Sequence[Any]) -> NoReturn:
     """torch lets a native kernel raise only a RuntimeError, with the real error's text."""
-    real = _native.take_failure(str(error))
+    real = _native.take_failure(torch.OutOfMemoryError)
     caller = dispatcher.schema_of(op).name.removeprefix("ncclink::").removeprefix("_ordered_")
     arguments = by_name(op, values)
     try:
         if real is None:  # the dispatcher refused the arguments, and says little about why
             _rules.check(caller, arguments)
-        elif "no open group" in str(real):
+        elif isinstance(real, _native.UnknownName):
             _names.explain_closed(caller, arguments["group"])
-        elif "torch could not" in str(real) and "out of memory" in str(real):
-            real = torch.OutOfMemoryError(str(real))
     except Exception as refusal:
         raise refusal from None
     if real is None:
@@ -51,6 +45,7 @@ def raise_real_error(error: RuntimeError, op: Any, values: Sequence[Any]) -> NoR
 def call(op: Callable[..., Tensor], *values: Any) -> Tensor:
     if is_dynamo_compiling():
         return op(*values)
+    _native.forget_failure()
     try:
         return dispatcher.call_operator(op, values)
     except RuntimeError as error:

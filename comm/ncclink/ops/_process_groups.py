@@ -7,12 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._base._errors import ClosedError, UnsupportedError
+from .._bindings._tables import BY_CODE, REDUCTIONS
 from ..torch._compat import dispatcher, groups
 from . import _names, _native
-from ._operators import NAMES
 
 _c10d: Any = dist.distributed_c10d
-_REDUCTIONS = ("SUM", "PRODUCT", "MAX", "MIN", "AVG")  # in NCCL's order
 _GLOO_LACKS = (torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
 
 
@@ -27,7 +26,7 @@ def define_operator(library: torch.library.Library) -> None:
 
 @dispatcher.hide_from_dynamo
 def _kernel(send: Tensor, recv: Tensor, key: int, kind: int, op: int, root: int, src: int) -> int:
-    caller = NAMES[kind]
+    caller = BY_CODE[kind].name
     try:
         entry = _names.by_key.get(key)
         if entry is None:
@@ -35,8 +34,8 @@ def _kernel(send: Tensor, recv: Tensor, key: int, kind: int, op: int, root: int,
         group = entry.open(caller)
         if caller == "barrier":
             dist.barrier(group)
-        elif caller in ("all_reduce", "reduce", "reduce_scatter"):
-            _reduce(caller, group, _numbers(send), _numbers(recv), _REDUCTIONS[op], root)
+        elif BY_CODE[kind].reduces:
+            _reduce(caller, group, _numbers(send), _numbers(recv), REDUCTIONS[op], root)
         else:
             _backend(caller, group, recv.device)
             for work in _move(caller, group, _bytes(send), _bytes(recv), root, src):
@@ -55,6 +54,10 @@ def _backend(caller: str, group: Any, device: torch.device) -> str:
             f"({groups.describe_backends(group)}) has no backend; move it"
         )
     return str(backend.name())
+
+
+def _not_in_torch(caller: str) -> Exception:
+    return UnsupportedError(f"{caller}: a torch group has no such call; pass a Communicator")
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -83,23 +86,25 @@ def _reduce(caller: str, group: Any, send: Tensor, recv: Tensor, op: str, root: 
     is_gloo = _backend(caller, group, recv.device) == "gloo"
     if is_gloo and recv.dtype in _GLOO_LACKS:
         raise UnsupportedError(f"{caller}: gloo cannot reduce {recv.dtype}; convert x")
-    if op == "AVG" and group.size() == 1:  # DROPS_TAIL_ALONE in native/call.h
-        op = "SUM"
-    divides = is_gloo and op == "AVG"
+    if op == "avg" and group.size() == 1:  # DROPS_TAIL_ALONE in shared/defects.h
+        op = "sum"
+    divides = is_gloo and op == "avg"
     if divides and recv.dtype in (torch.float16, torch.bfloat16):  # whose sum could overflow
         _reduce(caller, group, send.float(), wide := recv.float(), op, root)
         recv.copy_(wide)
         return
-    reduction = getattr(dist.ReduceOp, "SUM" if divides else op)
+    reduction = getattr(dist.ReduceOp, groups.REDUCE_OPS["sum" if divides else op])
     if caller == "reduce_scatter":
         options = _options(_c10d.ReduceScatterOptions, reduceOp=reduction)
-        work = groups.reduce_scatter_flat(group, recv, send, options)
+        work = groups.on_flat_tensors(group, "reduce_scatter_single")(recv, send, options)
     elif caller == "reduce":
         options = _options(_c10d.ReduceOptions, reduceOp=reduction, rootRank=root)
         work = group.reduce([recv.copy_(send)], options)
-    else:
+    elif caller == "all_reduce":
         options = _options(_c10d.AllreduceOptions, reduceOp=reduction)
         work = group.allreduce([recv.copy_(send)], options)
+    else:
+        raise _not_in_torch(caller)
     if work is not None:
         work.wait()
     if divides:
@@ -113,7 +118,7 @@ def _move(caller: str, group: Any, send: Tensor, recv: Tensor, root: int, src: i
         options = _options(_c10d.BroadcastOptions, rootRank=root)
         work = group.broadcast([recv.copy_(send) if is_root else recv], options)
     elif caller == "all_gather":
-        work = groups.all_gather_flat(group, recv, send)
+        work = groups.on_flat_tensors(group, "all_gather_single")(recv, send)
     elif caller == "all_to_all":
         work = group.alltoall_base(recv, send, [], [], _options(_c10d.AllToAllOptions))
     elif caller == "gather":
@@ -126,6 +131,8 @@ def _move(caller: str, group: Any, send: Tensor, recv: Tensor, root: int, src: i
         work = group.send([send], root, 0)
     elif caller == "recv":
         work = group.recv([recv], root, 0)
+    elif caller != "sendrecv":
+        raise _not_in_torch(caller)
     elif is_root:  # a sendrecv to oneself, which gloo refuses
         recv.copy_(send)
         work = None

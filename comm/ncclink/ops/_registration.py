@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .._base._errors import UnsupportedError
+from .._bindings._tables import COLLECTIVES
 from ..torch._compat import compiler, dispatcher
-from . import _gradients, _ordering, _process_groups, _rules
-from ._operators import NAMES, OPS, by_name, raise_real_error
+from . import _gradients, _native, _ordering, _process_groups, _rules
+from ._operators import OPS, by_name, raise_real_error
 
 Function = Callable[..., Any]
 
@@ -20,6 +21,7 @@ def _add_kernel(library: Any, op: Any, key: str, inner: Function) -> None:
     def kernel(keys: object, *values: Any) -> Any:
         if any(isinstance(x, Tensor) and unpack_dual(x).tangent is not None for x in values):
             raise UnsupportedError(f"{op}: forward-mode gradients are not supported; use backward")
+        _native.forget_failure()
         try:
             return inner(keys, *values)
         except RuntimeError as error:
@@ -63,5 +65,5 @@ def complete_operators() -> None:
     # The library unregisters everything when it is collected, so the op keeps it.
     library = OPS.all_reduce.ncclink_library = torch.library.Library("ncclink", "FRAGMENT")
     _process_groups.define_operator(library)
-    for name in NAMES:
+    for name in COLLECTIVES:
         _complete(library, name)

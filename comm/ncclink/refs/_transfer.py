@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from .._arrays._views import View
-from .._bindings._call import Operation
+from .._bindings._tables import COLLECTIVES
 from .._calls._channel import Channel
 from .._calls._group import group
 from .._communicator import Communicator
@@ -93,16 +93,18 @@ class Transfer:
         self._channel.wait()
 
     def _move(self, owner: int, pointer: int, size: int, keeper: object) -> None:
-        move = self._channel.move
+        def move(name: str, rank: int) -> None:
+            self._channel.issue(COLLECTIVES[name].code, pointer, pointer, size, rank, keeper)
+
         others = [rank for rank in self._receivers if rank != owner]
         if len(others) == self._size - 1:
-            move(Operation.BROADCAST, pointer, size, owner, keeper)
+            move("broadcast", owner)
         elif self._rank != owner:
-            move(Operation.RECV, pointer, size, owner, keeper)
+            move("recv", owner)
         else:
             with group() if len(others) > 1 else contextlib.nullcontext():
                 for rank in others:
-                    move(Operation.SEND, pointer, size, rank, keeper)
+                    move("send", rank)
 
     def _move_small(self, owner: int, views: list[View]) -> None:
         batch: list[View] = []

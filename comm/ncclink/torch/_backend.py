@@ -8,24 +8,24 @@ import torch.distributed as dist
 
 from .._base._errors import ClosedError, UnsupportedError
 from .._bindings import _nccl
+from .._bindings._tables import COLLECTIVES
 from .._communicator import Communicator, open_handle
 from . import _exchanges
 from ._compat import backends, groups
-from ._exchanges import Op
 from ._work import Launcher, Staging, Step, Work
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _CUDA = torch.device("cuda")
-_OPS: dict[str, Op] = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
+_OPS = {theirs: ours for ours, theirs in groups.REDUCE_OPS.items()}
 
 
 def _refuse(feature: str, cure: str) -> NoReturn:
     raise UnsupportedError(f"the ncclink backend does not support {feature}; {cure}")
 
 
-def _op(options: Any) -> Op:
+def _op(options: Any) -> Any:
     name = "SUM" if options is None else options.reduceOp.op.name
     if name not in _OPS:
         _refuse(f"ReduceOp.{name}", f"use one of {', '.join(_OPS)}")
@@ -156,51 +156,54 @@ class NcclinkBackend(backends.Backend):
 
     # ---- Collectives on single tensors ----
 
+    def _run(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any) -> Work:
+        """The communicator's own collective on each pair."""
+        collective = COLLECTIVES[name]
+        keywords = {"root": _root(opts)} if collective.root else {}
+        keywords |= {"op": _op(opts)} if collective.reduces else {}
+
+        def step(s: Staging, x: Tensor, out: Tensor) -> object:
+            if not (collective.cuts or collective.joins):
+                return getattr(s.comm, name)(s.target(x, True), **keywords)
+            # torch only asks that the number of elements can be cut.
+            source = s.source(x).view(-1) if collective.reduces else s.source(x)
+            return getattr(s.comm, name)(source, s.target(out), **keywords)
+
+        return self._submit_each(step, inputs, outputs, opts)
+
+    def _in_place(self, name: str, tensors: Tensors, opts: Any) -> Work:
+        return self._run(name, only := [_only(name, tensors)], only, opts)
+
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        op = _op(opts)
-        return self._submit_each(
-            lambda s, x, _: s.comm.all_reduce(s.target(x, True), op=op), tensors, tensors, opts
-        )
+        return self._run("all_reduce", tensors, tensors, opts)
 
     @_with_short_forms
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:
-        return self.allreduce_coalesced([_only("all_reduce", tensors)], opts)
+        return self._in_place("all_reduce", tensors, opts)
 
     @_with_short_forms
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:
-        x, root = _only("broadcast", tensors), _root(opts)
-        return self._submit(lambda s: s.comm.broadcast(s.target(x, True), root=root), [], [x], opts)
+        return self._in_place("broadcast", tensors, opts)
 
     @_with_short_forms
     def reduce(self, tensors: Any, opts: Any = None) -> Work:
-        x, root, op = _only("reduce", tensors), _root(opts), _op(opts)
-        return self._submit(
-            lambda s: s.comm.reduce(s.target(x, True), root=root, op=op), [], [x], opts
-        )
+        return self._in_place("reduce", tensors, opts)
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        return self._submit_each(
-            lambda s, x, out: s.comm.all_gather(s.source(x), s.target(out)), inputs, outputs, opts
-        )
+        return self._run("all_gather", inputs, outputs, opts)
 
     def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [x], opts)
+        return self._run("all_gather", [x], [output], opts)
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        op = _op(opts)
-        return self._submit_each(
-            lambda s, x, out: s.comm.reduce_scatter(s.source(x).view(-1), s.target(out), op=op),
-            inputs,
-            outputs,
-            opts,
-        )
+        return self._run("reduce_scatter", inputs, outputs, opts)
 
     def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [x], opts)
+        return self._run("reduce_scatter", [x], [output], opts)
 
     def gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
         root = _root(opts)
@@ -221,9 +224,7 @@ class NcclinkBackend(backends.Backend):
         opts: Any = None,
     ) -> Work:
         if not output_sizes and not input_sizes:
-            return self._submit(
-                lambda s: s.comm.all_to_all(s.source(x), s.target(output)), [x], [output], opts
-            )
+            return self._run("all_to_all", [x], [output], opts)
         caller, size = "all_to_all_single", self.size()
         _exchanges.apart(caller, x, output)
         sends = _exchanges.cut(caller, "input", x, input_sizes, size)

@@ -1,14 +1,13 @@
 """torch's list-shaped and uneven collectives, made from NCCL's. Each runs inside a group."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import torch
 
+from .._bindings._tables import Reduction
 from ._work import Staging
 
 Tensor = torch.Tensor
-Op = Literal["sum", "prod", "min", "max", "avg"]
 
 
 def one_for_each_rank(caller: str, tensors: Sequence[Tensor], size: int) -> None:
@@ -50,7 +49,9 @@ def all_gather(staging: Staging, outputs: Sequence[Tensor], x: Tensor) -> None:
         comm.broadcast(source if root == comm.rank else target, target, root=root)
 
 
-def reduce_scatter(staging: Staging, output: Tensor, inputs: Sequence[Tensor], op: Op) -> None:
+def reduce_scatter(
+    staging: Staging, output: Tensor, inputs: Sequence[Tensor], op: Reduction
+) -> None:
     comm, target = staging.comm, staging.target(output)
     if _is_even(inputs):
         joined = output.new_empty(comm.size, output.numel())

@@ -3,12 +3,13 @@
 import array
 import ctypes
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import ncclink
 
+from ..._bindings._tables import COLLECTIVES, Collective
 from ..._communicator import Communicator, open_handle
 from ._probes import Facts
 
@@ -77,40 +78,34 @@ def _total(size: int, count: int) -> Values:
     return [sum(column) for column in zip(*(_values(r, count) for r in range(size)), strict=True)]
 
 
-def _collectives(memory: _Memory) -> Iterator[tuple[str, Callable[[], Outcome]]]:
-    comm = memory.comm
-    size, rank, root = comm.size, comm.rank, comm.size - 1
-    whole, part = size * _BLOCK, slice(rank * _BLOCK, (rank + 1) * _BLOCK)
-    joined = [value for each in range(size) for value in _values(each, _BLOCK)]
-    exchanged = [value for each in range(size) for value in _values(each, whole)[part]]
+def _collective(memory: _Memory, collective: Collective) -> Outcome:
+    comm, root = memory.comm, memory.comm.size - 1
+    count = _BLOCK * comm.size if collective.cuts else _BLOCK
+    start = _BLOCK * comm.rank * collective.cuts
+    senders = [root] if collective.root == "sends" else range(comm.size)
+    blocks = [_values(sender, count)[start : start + _BLOCK] for sender in senders]
+    expected = (
+        list(map(sum, zip(*blocks, strict=True)))
+        if collective.reduces
+        else [v for block in blocks for v in block]
+    )
+    untouched = [-1.0] * len(expected)
+    x, out = memory.new(_values(comm.rank, count)), memory.new(untouched)
+    getattr(comm, collective.name)(x, out, **dict.fromkeys(collective.ranks, root))
+    return (
+        out.read(),
+        untouched if collective.root == "receives" and comm.rank != root else expected,
+    )
 
-    def on_root(values: Values) -> Values:
-        return values if rank == root else [-1.0] * len(values)
 
-    def ring(x: _Array, out: _Array) -> None:
-        with ncclink.group():
-            comm.send(x, (rank + 1) % size)
-            comm.recv(out, (rank - 1) % size)
-        comm.barrier()
-
-    def run(call: Callable[..., object], count: int, expected: Values) -> Outcome:
-        x, out = memory.new(_values(rank, count)), memory.new([-1.0] * len(expected))
-        call(x, out)
-        return out.read(), expected
-
-    cases: list[tuple[str, Callable[..., object], int, Values]] = [
-        ("all_reduce", comm.all_reduce, whole, _total(size, whole)),
-        ("broadcast", partial(comm.broadcast, root=root), whole, _values(root, whole)),
-        ("reduce", partial(comm.reduce, root=root), whole, on_root(_total(size, whole))),
-        ("all_gather", comm.all_gather, _BLOCK, joined),
-        ("reduce_scatter", comm.reduce_scatter, whole, _total(size, whole)[part]),
-        ("all_to_all", comm.all_to_all, whole, exchanged),
-        ("gather", partial(comm.gather, root=root), _BLOCK, on_root(joined)),
-        ("scatter", partial(comm.scatter, root=root), whole, _values(root, whole)[part]),
-        ("send, recv and barrier", ring, whole, _values((rank - 1) % size, whole)),
-    ]
-    for name, call, count, expected in cases:
-        yield name, partial(run, call, count, expected)
+def _ring(memory: _Memory) -> Outcome:
+    comm, before = memory.comm, (memory.comm.rank - 1) % memory.comm.size
+    x, out = memory.new(_values(comm.rank, _BLOCK)), memory.new([-1.0] * _BLOCK)
+    with ncclink.group():
+        comm.send(x, (comm.rank + 1) % comm.size)
+        comm.recv(out, before)
+    comm.barrier()
+    return out.read(), _values(before, _BLOCK)
 
 
 def _stream_order(memory: _Memory) -> Outcome:
@@ -190,7 +185,12 @@ def run_steps(reasons_to_skip: dict[str, str], timeout: float) -> list[Facts]:
     }
     with ncclink.init(timeout=timeout) as comm:
         memory = _Memory(comm)
-        steps = [_judge(name, run) for name, run in _collectives(memory)]
+        steps = [
+            _judge(name, partial(_collective, memory, each))
+            for name, each in COLLECTIVES.items()
+            if each.has_input and each.has_output and hasattr(comm, name)
+        ]
+        steps.append(_judge("send, recv and barrier", partial(_ring, memory)))
         is_sound = all(each["result"] == "ok" for each in steps)
         steps.append(_judge("stream order", partial(_stream_order, memory)))
         for name, run in sharing.items():

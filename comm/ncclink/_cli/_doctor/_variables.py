@@ -4,7 +4,7 @@ import difflib
 import re
 
 from ..._config._environment import read_variables
-from ..._config._fields import FIELDS
+from ..._config._struct import FIELDS
 from ._probes import Facts
 
 # For a machine with no NCCL to take the names from.

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..._base._errors import UnsupportedError
 from . import changed, if_present, needed_for
-from .groups import world
+from .groups import OLDER_NAMES, world
 
 _C: Any = torch._C
 NAME = "ncclink"
@@ -167,12 +167,6 @@ class _GroupAsBackend(NamedGroup):
     def _end_coalescing(self, _device: object) -> Any:
         return self.end_coalescing()
 
-    def _allgather_base(self, *arguments: Any) -> Any:
-        return self.all_gather_single(*arguments)
-
-    def _reduce_scatter_base(self, *arguments: Any) -> Any:
-        return self.reduce_scatter_single(*arguments)
-
 
 class _Unavailable:
     def __init__(self, *_arguments: object) -> None:
@@ -186,6 +180,10 @@ if TAKES_BACKENDS:
 
 class Backend(Base):  # type: ignore[misc]
     """A subclass gives `device_types` and `count_calls`, beside torch's public methods."""
+
+    def __init_subclass__(cls) -> None:
+        for name, older in OLDER_NAMES.items():
+            setattr(cls, older, getattr(cls, name))
 
     def _set_sequence_number_for_group(self) -> None:
         pass

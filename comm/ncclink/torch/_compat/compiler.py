@@ -45,14 +45,15 @@ def object_with_id(identity: int) -> object:
 
 
 @needed_for(_TRACING)
-def check_value(condition: Any, message: Callable[[], str]) -> None:
-    torch._check_value(condition, message)
+def assume(condition: Any) -> None:
+    """Makes a condition on symbolic sizes a guard, or a check at run time."""
+    torch._check_value(condition)
 
 
 @needed_for(_TRACING)
 def example_size(length: Any) -> Any:
-    """The value that a symbolic size has in the example input, where there is one."""
-    return length if isinstance(length, int) or length.node.hint is None else length.node.hint
+    """The value that a symbolic size has in the example input, or None."""
+    return length if isinstance(length, int) else length.node.hint
 
 
 # ---- Tracing ----

@@ -9,11 +9,17 @@ import torch
 import torch.distributed as dist
 
 from ..._base._errors import UnsupportedError
+from ..._bindings._tables import REDUCTIONS
 from . import changed, needed_for
 
 _C: Any = torch._C
 _GROUPS, _BORROWING = "using a torch process group", "borrowing torch's communicator"
 _NCCL_BACKENDS = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
+OLDER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+}
+REDUCE_OPS = {name: "PRODUCT" if name == "prod" else name.upper() for name in REDUCTIONS}
 
 
 def world() -> Any:
@@ -51,14 +57,9 @@ def real_group(group: Any) -> Any:
 
 
 @needed_for(_GROUPS)
-def all_gather_flat(group: Any, output: torch.Tensor, x: torch.Tensor) -> Any:
-    return (getattr(group, "all_gather_single", None) or group._allgather_base)(output, x)
-
-
-@needed_for(_GROUPS)
-def reduce_scatter_flat(group: Any, output: torch.Tensor, x: torch.Tensor, options: Any) -> Any:
-    method = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
-    return method(output, x, options)
+def on_flat_tensors(group: Any, name: str) -> Any:
+    """A method in `OLDER_NAMES`, under either name."""
+    return getattr(group, name, None) or getattr(group, OLDER_NAMES[name])
 
 
 @needed_for("ops.sendrecv on a torch process group")

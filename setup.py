@@ -1,10 +1,13 @@
 """Builds the Cython modules and the C libraries. Needs a C compiler and nothing else."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 from Cython.Build import cythonize
-from setuptools import Extension, setup
+from setuptools import Command, Extension, setup
+from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 
 PACKAGE = Path("comm/ncclink")
@@ -45,7 +48,7 @@ OPS_LIBRARY = SharedLibrary(
 )
 
 
-class Build(build_ext):
+class BuildLibraries(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         if fullname.rpartition(".")[2].startswith("libncclink_"):
             return os.path.join(*fullname.split(".")) + ".so"
@@ -62,6 +65,27 @@ class Build(build_ext):
         self.build_extension(HOST_ALIAS)
 
 
+class BuildStubs(Command):
+    """Editors and type checkers cannot read Cython, so stubs repeat its types and docstrings."""
+
+    user_options = ()
+    editable_mode = False
+
+    def initialize_options(self) -> None:
+        self.build_lib = None
+
+    def finalize_options(self) -> None:
+        self.set_undefined_options("build", ("build_lib", "build_lib"))
+
+    def run(self) -> None:
+        folder = "comm" if self.editable_mode else self.build_lib
+        subprocess.run([sys.executable, "-B", "comm/make_stubs.py", folder], check=True)
+
+
+class Build(build):
+    sub_commands = (*build.sub_commands, ("build_stubs", None))
+
+
 modules = [
     Extension(
         ".".join(source.with_suffix("").parts[1:]),
@@ -74,6 +98,7 @@ modules = [
     for source in sorted(PACKAGE.rglob("*.pyx"))
 ]
 directives = {"language_level": 3, "auto_pickle": False, "cdivision": True}
+directives["annotation_typing"] = False  # annotations are for the stubs; our own checks say more
 
 setup(
     ext_modules=[
@@ -84,5 +109,5 @@ setup(
         ),
         HOST_ALIAS,
     ],
-    cmdclass={"build_ext": Build},
+    cmdclass={"build": Build, "build_ext": BuildLibraries, "build_stubs": BuildStubs},
 )

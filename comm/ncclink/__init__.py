@@ -1,7 +1,9 @@
 """One NCCL config and one NCCL communicator, shared safely between libraries."""
 
+import sys as _sys
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._arrays._allocation import empty
 from ._base._errors import ClosedError, Error, LibraryError, NcclError, UnsupportedError
@@ -33,8 +35,26 @@ __all__ = [
     "unique_id",
 ]
 
+if _TYPE_CHECKING:
+    from . import cupy as cupy
+    from . import nccl4py as nccl4py
+    from . import ops as ops
+    from . import refs as refs
+    from . import testing as testing
+    from . import torch as torch
+
 
 def __getattr__(name: str) -> _ModuleType:
-    if name in ("cupy", "nccl4py", "ops", "refs", "testing", "torch"):
+    if name not in ("cupy", "nccl4py", "ops", "refs", "testing", "torch"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
         return _import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    except ImportError as error:
+        import opcode
+
+        # `hasattr` needs an AttributeError, but `ncclink.torch` promises an ImportError. No class
+        # can be both, so the caller's instruction decides.
+        caller = _sys._getframe(1)
+        if opcode.opname[caller.f_code.co_code[caller.f_lasti]].startswith("LOAD_"):
+            raise
+        raise AttributeError(str(error)) from error

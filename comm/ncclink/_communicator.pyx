@@ -6,13 +6,17 @@ from ._bindings._call cimport OP_RECV, OP_SEND, Operation
 from ._calls._collectives cimport collective, transfer
 from ._handle._handle cimport Handle
 
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn, Self, SupportsBytes, TypeAlias, TypeVar
+
 from ._base import _adapters, _arguments
 from ._base._errors import ClosedError
-from ._base._waiting import Deadline
+from ._base._waiting import Deadline, Timeout
 from ._bindings import _nccl, _newer
-from ._bindings._tables import COLLECTIVES
+from ._bindings._tables import COLLECTIVES, Reduction
 from ._calls import _launch
 from ._calls._group import refuse_inside_group
+from ._calls._premultiplied import PremulSum
 from ._lifecycle import _children, _closing, _opening, _pausing
 from ._lifecycle._registration import Registration
 from ._rendezvous._store import StoreExchange
@@ -23,9 +27,12 @@ cdef extern from "collectives.h":
     const Operation OP_ALL_TO_ALL, OP_GATHER, OP_SCATTER
 
 cdef tuple NAMES = tuple(COLLECTIVES)
+Array = TypeVar("Array")
+Op: TypeAlias = Reduction | PremulSum
+Id: TypeAlias = bytes | bytearray | memoryview | SupportsBytes | Sequence[int]
 
 
-def wrap(Handle handle not None, bint owns, lender=None):
+def wrap(Handle handle not None, bint owns, lender: object = None) -> Communicator:
     """A view of `handle`. Exactly one view of a handle that we created `owns` it."""
     cdef Communicator comm = Communicator.__new__(Communicator)
     comm.handle, comm.owns, comm.lender = handle, owns, lender
@@ -33,7 +40,7 @@ def wrap(Handle handle not None, bint owns, lender=None):
     return comm
 
 
-def open_handle(comm, str caller):
+def open_handle(comm: object, str caller) -> Handle:
     """The handle behind a usable communicator."""
     if not isinstance(comm, Communicator):
         raise TypeError(
@@ -43,7 +50,7 @@ def open_handle(comm, str caller):
     return (<Communicator>comm).open(caller)
 
 
-def kept_by(comm, str caller):
+def kept_by(comm: object, str caller) -> Any:
     """What `Handle.kept` has for a communicator, which may have failed or closed."""
     if not isinstance(comm, Communicator):
         open_handle(comm, caller)
@@ -53,7 +60,20 @@ def kept_by(comm, str caller):
 
 @cython.final
 cdef class Communicator:
-    """An NCCL communicator, our own or borrowed. Every call is checked before it reaches NCCL."""
+    """An NCCL communicator, our own or borrowed. Every call is checked before it reaches NCCL.
+
+    A collective queues its work on `stream`, by default the current stream of the array's library,
+    and returns the array that it wrote. `out` needs the right type and number of elements, in any
+    shape. Without it, a result that does not replace `x` is a new array.
+
+    Whatever creates a communicator takes a `config` (anything that `Config.view` takes) and a
+    `timeout` (seconds or a `timedelta`, by default ten minutes). That timeout also limits its later
+    waits, unless they are given another. `device` is an index, "cuda:1", or a torch or CuPy device,
+    and by default the current one.
+
+    A `with` block closes it, or aborts it after an exception. If it is borrowed, `close` and
+    `abort` only end your use of it, and its owner's keeps working.
+    """
 
     cdef object __weakref__
     cdef Handle handle  # None once a borrowed communicator is detached
@@ -66,15 +86,21 @@ cdef class Communicator:
     cdef readonly int device
     """The index of the GPU."""
 
-    def __init__(self, *args, **kwargs):
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
             "use Communicator.create, from_store or from_process_group, ncclink.init or "
             "ncclink.borrow"
         )
 
     @staticmethod
-    def create(size, rank, uid, *, config=None, device=None, timeout=None):
-        """Joins the `size` ranks that share `uid`, or a list of ids for a scalable start."""
+    def create(
+        size: int, rank: int, uid: Id | Sequence[Id], *, config: object = None,
+        device: object = None, timeout: Timeout = None,
+    ) -> Communicator:
+        """Joins the `size` ranks that share `uid`, which comes from `unique_id`.
+
+        A list of ids, made by different ranks and the same on all, speeds up a very large start.
+        """
         size, rank = _arguments.size_and_rank("create", size, rank)
         ids = _arguments.unique_ids("create", uid, size)
         if ids is None:
@@ -88,12 +114,21 @@ cdef class Communicator:
         )
 
     @staticmethod
-    def create_all(devices=None, *, config=None, timeout=None):
-        """One communicator for each device, all in this process. By default, every GPU."""
+    def create_all(
+        devices: Iterable[object] | None = None, *, config: object = None, timeout: Timeout = None
+    ) -> list[Communicator]:
+        """Creates one communicator for each of `devices` (by default every GPU), in this process.
+
+        One thread must make their collectives inside a `group`. Calls that wait for all ranks, such
+        as `barrier` and `split`, need a thread each. You can close them in a loop.
+        """
         return [wrap(handle, True) for handle in _opening.create_all(devices, config, timeout)]
 
     @staticmethod
-    def join(size, rank, uid, *, config=None, device=None, timeout=None):
+    def join(
+        size: int, rank: int, uid: Id, *, config: object = None, device: object = None,
+        timeout: Timeout = None,
+    ) -> Communicator:
         """Joins, as a new rank, a communicator whose ranks call `grow(size)`."""
         size, rank = _arguments.size_and_rank("join", size, rank)
         rank = _arguments.integer("join", "rank", rank, 1, size, "new ranks follow the others")
@@ -104,15 +139,24 @@ cdef class Communicator:
         return wrap(handle, True)
 
     @staticmethod
-    def from_store(store, size, rank, *, name="default", config=None, device=None, timeout=None):
-        """Joins the `size` ranks that meet under `name` in a key-value store."""
+    def from_store(
+        store: object, size: int, rank: int, *, name: str = "default", config: object = None,
+        device: object = None, timeout: Timeout = None,
+    ) -> Communicator:
+        """Joins the `size` ranks that meet under `name` in a key-value store.
+
+        `store` is a torch `Store`, or anything with `set(key, bytes)` and a `get(key)` that does
+        not wait. A name can be used again, one meeting at a time.
+        """
         caller = "from_store"
         size, rank = _arguments.size_and_rank(caller, size, rank)
         exchange = StoreExchange(caller, store, size, rank, name)
         return wrap(_opening.create(caller, size, rank, exchange, config, device, timeout), True)
 
     @staticmethod
-    def from_process_group(pg, *, config=None, device=None, timeout=None):
+    def from_process_group(
+        pg: object, *, config: object = None, device: object = None, timeout: Timeout = None
+    ) -> Communicator:
         """Creates a new communicator over the ranks of a torch process group of any backend."""
         caller = "from_process_group"
         found = _adapters.ask("group_members", pg)
@@ -126,8 +170,9 @@ cdef class Communicator:
         return wrap(_opening.create(caller, size, rank, exchange, config, device, timeout), True)
 
     @staticmethod
-    def from_ptr(address, owner=None):
-        """Borrows the `ncclComm_t` at `address`, which `owner` must keep alive."""
+    def from_ptr(address: int, owner: object = None) -> Communicator:
+        """Borrows the `ncclComm_t` at `address`, an int or a `c_void_p`, and keeps `owner` alive.
+        """
         loan = _adapters.Loan(_arguments.address("from_ptr", address))
         cdef Handle handle = _opening.adopt("from_ptr", loan)
         if not handle.owned:  # other views, running calls and open groups need the owner too
@@ -159,112 +204,160 @@ cdef class Communicator:
         return collective(self.attached(caller), caller, operation, x, out, op, root, stream)
 
     @property
-    def closed(self):
+    def closed(self) -> bool:
         """Whether this object was closed, or the handle's owner has destroyed it."""
         return self.handle is None or self.handle.is_closed()
 
-    def unsafe_get_ptr(self):
-        """The `ncclComm_t`, valid until its owner closes it."""
+    def unsafe_get_ptr(self) -> int:
+        """Returns the `ncclComm_t`, which is valid until its owner closes it."""
         return self.open("unsafe_get_ptr").pointer
 
-    def all_reduce(self, x, out=None, *, op="sum", stream=None):
-        """Reduces `x` over all ranks, in place without `out`."""
+    def all_reduce(
+        self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: object = None
+    ) -> Array:
+        """Reduces `x` over all ranks. The result goes to `out`, or else replaces `x`."""
         return self.run(OP_ALL_REDUCE, x, out, op, 0, stream)
 
-    def broadcast(self, x, out=None, *, root, stream=None):
-        """Copies the root's `x` to every rank, in place without `out`."""
+    def broadcast(
+        self, x: Array, out: Array | None = None, *, root: int, stream: object = None
+    ) -> Array:
+        """Copies the root's `x` to every rank's `out`, or else to its `x`."""
         return self.run(OP_BROADCAST, x, out, None, root, stream)
 
-    def reduce(self, x, out=None, *, root, op="sum", stream=None):
-        """Reduces `x` onto the root, in place without `out`. The others get None."""
+    def reduce(
+        self, x: Array, out: Array | None = None, *, root: int, op: Op = "sum",
+        stream: object = None,
+    ) -> Array | None:
+        """Reduces `x` into the root's `out`, or else its `x`. The other ranks get None."""
         return self.run(OP_REDUCE, x, out, op, root, stream)
 
-    def all_gather(self, x, out=None, *, stream=None):
-        """Joins every rank's `x` along axis 0."""
+    def all_gather(self, x: Array, out: Array | None = None, *, stream: object = None) -> Array:
+        """Joins every rank's `x` along axis 0. `x` may be this rank's part of `out`."""
         return self.run(OP_ALL_GATHER, x, out, None, 0, stream)
 
-    def reduce_scatter(self, x, out=None, *, op="sum", stream=None):
-        """Reduces `x`, cuts it along axis 0, and gives each rank its part."""
+    def reduce_scatter(
+        self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: object = None
+    ) -> Array:
+        """Reduces `x`, cuts it along axis 0, and gives each rank its part.
+
+        `out` may be this rank's part of `x`.
+        """
         return self.run(OP_REDUCE_SCATTER, x, out, op, 0, stream)
 
-    def all_to_all(self, x, out=None, *, stream=None):
+    def all_to_all(self, x: Array, out: Array | None = None, *, stream: object = None) -> Array:
         """Cuts `x` along axis 0, sends part i to rank i, and joins the parts that arrive."""
         return self.run(OP_ALL_TO_ALL, x, out, None, 0, stream)
 
-    def gather(self, x, out=None, *, root, stream=None):
-        """Joins every rank's `x` along axis 0 on the root. The others get None."""
+    def gather(
+        self, x: Array, out: Array | None = None, *, root: int, stream: object = None
+    ) -> Array | None:
+        """Does what `all_gather` does, for the root alone. The other ranks get None."""
         return self.run(OP_GATHER, x, out, None, root, stream)
 
-    def scatter(self, x, out=None, *, root, stream=None):
-        """Cuts the root's `x` along axis 0, and gives each rank its part."""
+    def scatter(
+        self, x: Array | None, out: Array | None = None, *, root: int, stream: object = None
+    ) -> Array:
+        """Cuts the root's `x` along axis 0, and gives each rank its part.
+
+        On other ranks `x` gives only the shape and type, and may be None if there is an `out`.
+        """
         return self.run(OP_SCATTER, x, out, None, root, stream)
 
-    def send(self, x, peer, *, stream=None):
-        """Sends `x` to rank `peer`."""
+    def send(self, x: object, peer: int, *, stream: object = None) -> None:
+        """Sends `x` to rank `peer`. A send to this rank needs its `recv` in the same `group`."""
         transfer(self.attached("send"), "send", OP_SEND, x, peer, stream)
 
-    def recv(self, out, peer, *, stream=None):
+    def recv(self, out: Array, peer: int, *, stream: object = None) -> Array:
         """Receives into `out` from rank `peer`, and returns it."""
         transfer(self.attached("recv"), "recv", OP_RECV, out, peer, stream)
         return out
 
-    def barrier(self, *, stream=None):
+    def barrier(self, *, stream: object = None) -> None:
         """Blocks the host until every rank has called it and this rank's issued work is done."""
         cdef Handle handle = self.open("barrier")
         refuse_inside_group("barrier")
         _launch.barrier(handle, stream, Deadline("barrier", handle.timeout))
 
-    def synchronize(self, timeout=None):
+    def synchronize(self, timeout: Timeout = None) -> None:
         """Waits for the work issued on every stream, and raises NCCL's asynchronous error."""
         cdef Handle handle = self.open("synchronize")
         refuse_inside_group("synchronize")
         handle.synchronize(Deadline("synchronize", timeout, handle.timeout))
 
-    def split(self, color, key=None, *, config=None, timeout=None):
-        """A new communicator for the ranks of one color, ordered by key. None for color None."""
+    def split(
+        self, color: int | None, key: int | None = None, *, config: object = None,
+        timeout: Timeout = None,
+    ) -> Communicator | None:
+        """Creates a communicator for the ranks of each `color`, ordered by `key` and then by rank.
+
+        Every rank calls it, and one that passes None gets None. The child inherits this one's
+        config unless you pass another. Both must be closed, as after `shrink` and `grow`.
+        """
         child = _children.split(self.unclosed("split"), color, key, config, timeout)
         return None if child is None else wrap(child, True)
 
-    def shrink(self, exclude, *, abort=False, config=None, timeout=None):
-        """A new communicator without the ranks in `exclude`. Only the others call it."""
+    def shrink(
+        self, exclude: int | Iterable[int], *, abort: bool = False, config: object = None,
+        timeout: Timeout = None,
+    ) -> Communicator:
+        """Creates a communicator without the ranks in `exclude`. Only the others call it.
+
+        With `abort`, unfinished work is stopped first, and its arrays are left undefined.
+        """
         child = _children.shrink(self.unclosed("shrink"), exclude, abort, config, timeout)
         return wrap(child, True)
 
-    def grow_id(self):
-        """The id with which new ranks `join` the next `grow`. One rank calls it."""
+    def grow_id(self) -> bytes:
+        """Returns the id with which new ranks `join` the next `grow`. One rank calls it.
+
+        A `split` before that `grow` would spoil the id, and is refused.
+        """
         return _children.grow_id(self.open("grow_id"))
 
-    def grow(self, size, *, config=None, timeout=None):
-        """A new communicator of `size` ranks: these, with their numbers, and those that `join`."""
+    def grow(self, size: int, *, config: object = None, timeout: Timeout = None) -> Communicator:
+        """Creates a communicator of `size` ranks: these, with their numbers, and those that `join`.
+        """
         return wrap(_children.grow(self.open("grow"), size, config, timeout), True)
 
-    def revoke(self, timeout=None):
-        """Stops running work but keeps the handle, for `shrink`, `split` or `close`."""
+    def revoke(self, timeout: Timeout = None) -> None:
+        """Stops running work but keeps the handle, for `shrink`, `split` or `close`.
+
+        It needs no peer, and any thread may call it. Only the owner can revoke or suspend.
+        """
         _pausing.revoke(self.unclosed("revoke"), timeout)
 
-    def suspend(self, timeout=None):
-        """Waits for issued work, then frees most of its memory until `resume`. Collective."""
+    def suspend(self, timeout: Timeout = None) -> None:
+        """Waits for issued work, then frees most of NCCL's memory. Every rank calls it.
+
+        Other calls raise until `resume`, and `close` resumes first. NCCL cannot suspend a
+        communicator that has ever shared its resources.
+        """
         _pausing.suspend(self.open("suspend"), timeout)
 
-    def resume(self, timeout=None):
-        """Undoes `suspend`. Collective."""
+    def resume(self, timeout: Timeout = None) -> None:
+        """Undoes `suspend`. Every rank calls it."""
         _pausing.resume(self.unclosed("resume"), timeout)
 
-    def memory_stats(self):
-        """(total, persistent, suspendable, suspended): three byte counts and a flag."""
+    def memory_stats(self) -> _pausing.MemoryStats:
+        """Returns the `total`, `persistent` and `suspendable` bytes, and the flag `suspended`."""
         return _pausing.memory_stats(self.unclosed("memory_stats"))
 
-    def register(self, x):
-        """A context manager within which `x` is registered, so that NCCL can skip copies."""
+    def register(self, x: object) -> Registration:
+        """Registers the array `x`, so that NCCL can skip its own copies of it."""
         return Registration(self, self.open("register"), "register", x, None, None)
 
-    def register_window(self, x, *, symmetric=True, timeout=None):
-        """The same for a window, over memory from `ncclink.empty`. Collective."""
+    def register_window(
+        self, x: object, *, symmetric: bool = True, timeout: Timeout = None
+    ) -> Registration:
+        """Registers `x`, which comes from `empty`, as a window. Every rank calls it."""
         caller = "register_window"
         return Registration(self, self.open(caller), caller, x, int(bool(symmetric)), timeout)
 
-    def close(self, timeout=None):
-        """Waits for issued work and destroys the handle. A borrowed one is only detached."""
+    def close(self, timeout: Timeout = None) -> None:
+        """Waits for issued work and destroys the handle. Every rank calls it.
+
+        After NCCL has failed, or its work was stopped, this aborts instead.
+        """
         cdef Handle handle = self.handle
         if self.owns:
             if handle.suspended and handle.is_all_local:
@@ -281,8 +374,11 @@ cdef class Communicator:
                     registration.close()
             self.detach()
 
-    def abort(self):
-        """Stops running work and frees the handle. A borrowed one is only detached."""
+    def abort(self) -> None:
+        """Stops running work and frees the handle, waiting ten minutes at most for NCCL.
+
+        It needs no peer, and any thread may call it.
+        """
         if self.owns:
             _closing.abort(self.handle)
         else:
@@ -295,11 +391,11 @@ cdef class Communicator:
             handle.kept.pop(self, None)
         return 0
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         self.open("with")
         return self
 
-    def __exit__(self, error_type, error, traceback):
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         unusable = self.owns and self.handle.refusal is not None and not self.handle.suspended
         if error_type is not None or unusable:
             self.abort()
@@ -310,9 +406,9 @@ cdef class Communicator:
             self.abort()
             raise
 
-    def __reduce__(self):
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a Communicator cannot be pickled or copied; each process creates its own")
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         state = "closed" if self.closed else "owned" if self.owns else "borrowed"
         return f"<Communicator rank {self.rank} of {self.size}, device {self.device}, {state}>"

@@ -17,7 +17,11 @@ from ._rendezvous._store import StoreExchange
 def init(
     *, store: object = None, config: object = None, device: object = None, timeout: Timeout = None
 ) -> Communicator:
-    """Joins the ranks of torchrun, mpirun or srun, and makes this rank's device current."""
+    """Joins the ranks of torchrun, mpirun or srun. With no launcher there is one rank.
+
+    `device` defaults to the local rank's GPU, and becomes the current device. Several ranks need a
+    `store`, or MASTER_ADDR and MASTER_PORT.
+    """
     size, rank, local_rank = read_launcher()
     get_id: Callable[[Deadline], bytes]
     if store is not None:
@@ -52,7 +56,8 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
     """Shares the handle of a torch process group, or a CuPy, nccl4py or vLLM communicator.
 
     `obj` stays its owner, and is kept alive. If a torch group has no communicator yet, torch
-    creates it now, so all the group's ranks must make this call.
+    creates it now, so all the group's ranks must make this call. `device` chooses among a torch
+    group's handles, and is otherwise only checked.
     """
     index = device_index("borrow", device)
     loan: _adapters.Loan | None

@@ -12,6 +12,8 @@ from ._dlpack_abi cimport DL_CPU, DL_CUDA, DLManagedTensor, DLManagedTensorVersi
 from ._dtypes cimport from_name
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 from .._base._arguments import integer, show
 from .._base._waiting import Deadline, run_on_helper
@@ -56,10 +58,10 @@ cdef class Allocation:
     cdef readonly tuple shape
     cdef readonly str dtype
 
-    def __init__(self, *args, **kwargs):
+    def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("use ncclink.empty")
 
-    def __del__(self):
+    def __del__(self) -> None:
         pointer, self.tensor.data = <size_t>self.tensor.data, NULL
         if not pointer or self.process != getpid() or _newer is None:
             return
@@ -68,10 +70,13 @@ cdef class Allocation:
         else:
             dropped.setdefault(self.gpu, []).append(pointer)
 
-    def __dlpack_device__(self):
+    def __dlpack_device__(self) -> tuple[int, int]:
         return self.tensor.device_type, self.tensor.device_id
 
-    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+    def __dlpack__(
+        self, *, stream: object = None, max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None, copy: bool | None = None,
+    ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("an ncclink array is only given where it is, and never as a copy")
         cdef DLManagedTensorVersioned* versioned
@@ -85,7 +90,7 @@ cdef class Allocation:
         older.tensor, older.manager, older.deleter = self.tensor, <void*>self, delete_older
         return new_capsule(older, b"dltensor", drop_unused)
 
-    def __repr__(self):
+    def __repr__(self) -> str:
         return f"<ncclink array of {self.dtype}, shape {self.shape}>"
 
 
@@ -132,8 +137,14 @@ cdef const DType* read_dtype(dtype) except NULL:
     return found
 
 
-def empty(shape, dtype="float32", *, device=None):
-    """Memory from `ncclMemAlloc`, for `torch.from_dlpack` or `cupy.from_dlpack`."""
+def empty(
+    shape: int | Iterable[int], dtype: object = "float32", *, device: object = None
+) -> Allocation:
+    """Allocates with `ncclMemAlloc`, for `torch.from_dlpack` or `cupy.from_dlpack` to wrap.
+
+    `dtype` is a name, or a torch or NumPy type. Once dropped, GPU memory is freed by the next
+    `empty` on its device, such as `empty(0)`. That waits for the GPU, so keep it out of a capture.
+    """
     if not hasattr(shape, "__iter__"):
         shape = (shape,)
     lengths = tuple([integer("empty", "shape", length, 0, 1 << 48) for length in shape])

@@ -29,6 +29,9 @@ from ._kind cimport (
     ArrayKind,
 )
 
+from collections.abc import Callable
+from typing import Any
+
 from ._kind import Unreadable
 
 
@@ -103,7 +106,9 @@ cdef class TensorKind(ArrayKind):
     cdef Predicate is_neg, is_conj, requires_grad
     cdef int (*current_cuda_stream)(int32_t, size_t*) noexcept
 
-    def __init__(self, tensor_type, is_grad_enabled, shortcuts):
+    def __init__(
+        self, tensor_type: type, is_grad_enabled: Callable[[], bool], shortcuts: object
+    ) -> None:
         self.api = <ExchangeApi*>PyCapsule_GetPointer(
             tensor_type.__dlpack_c_exchange_api__, b"dlpack_exchange_api"
         )
@@ -201,7 +206,7 @@ cdef class TensorKind(ArrayKind):
         x.record_stream(recordable)
         return 0
 
-    def recordable(self, stream, pointer, device):
+    def recordable(self, stream: object, pointer: int, device: int) -> object:
         """The stream in the form that `record_stream` takes, or None."""
         raise NotImplementedError
 
@@ -218,19 +223,19 @@ cdef class CapsuleKind(ArrayKind):
         array.read_only = flags & DL_READ_ONLY or has_read_only_buffer(x)
         return 0
 
-    def shape(self, x):
+    def shape(self, x: Any) -> tuple[int, ...]:
         cdef uint64_t flags
         capsule = self.export(x)
         cdef DLTensor* tensor = tensor_in(capsule, &flags)
         return tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
 
-    def export(self, x):
+    def export(self, x: Any) -> object:
         try:
             return self.capsule_of(x)
         except Exception as error:
             raise Unreadable(f"refused DLPack export ({error}); pass a plain array") from error
 
-    def capsule_of(self, x):
+    def capsule_of(self, x: Any) -> object:
         # stream=-1 asks for no synchronisation: stream= does not wait for the array's own.
         options = {"stream": -1} if x.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED) else {}
         try:
@@ -250,13 +255,13 @@ cdef class ImmutableKind(CapsuleKind):
     cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
         return COMPLETE
 
-    def capsule_of(self, x):
+    def capsule_of(self, x: Any) -> object:
         return x.__dlpack__()  # with no stream named, the library finishes computing it first
 
-    def keeper(self, x):
+    def keeper(self, x: Any) -> object:
         return self.export(x)  # JAX can delete or donate an array that is merely referred to
 
-    def empty(self, x, shape):
+    def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
         return None
 
 

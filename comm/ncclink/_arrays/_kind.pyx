@@ -1,5 +1,7 @@
 """What the core must know about one type of array."""
 
+from typing import Any
+
 
 class Unreadable(Exception):
     """An array cannot describe itself. The message goes on from the argument's name."""
@@ -29,34 +31,34 @@ cdef class ArrayKind:
         """Whether we must keep `x` alive for work on a stream that the caller chose."""
         return 1  # cheaper than asking whether that stream is the array's own
 
-    def current_stream(self, x, device):
+    def current_stream(self, x: Any, device: int) -> int | None:
         return None
 
-    def stream_object(self, device):
+    def stream_object(self, device: int) -> object:
         """The library's object for its current stream, if it has one."""
         return None
 
-    def keeper(self, x):
+    def keeper(self, x: Any) -> object:
         """For a read-only array: what must be held for its memory to stay as it is."""
         return x
 
-    def shape(self, x):
+    def shape(self, x: Any) -> tuple[int, ...]:
         return tuple(x.shape)
 
-    def strides(self, x):
+    def strides(self, x: Any) -> Any:
         return getattr(x, "strides", None)
 
-    def type_name(self, x):
+    def type_name(self, x: Any) -> str:
         return str(getattr(x, "dtype", "unknown"))
 
-    def empty(self, x, shape):
+    def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
         """A new array like `x`, or None if its library offers no way to make one."""
         if not hasattr(x, "__array_namespace__"):
             return None
         return x.__array_namespace__().empty(shape, dtype=x.dtype, device=x.device)
 
-    def assign(self, target, source):
+    def assign(self, target: Any, source: Any) -> None:
         target[...] = source
 
-    def note_overwritten(self, arrays):
+    def note_overwritten(self, arrays: list[Any]) -> None:
         """Tells the library that the memory of these arrays was written behind its back."""

@@ -24,6 +24,7 @@ from ._kind cimport (
 
 import math
 import types
+from typing import Any
 
 from .._bindings import _cuda
 from ._kind import Unreadable
@@ -42,12 +43,12 @@ cdef extern from *:
 cdef dict FAMILY_NAMES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
-cdef class _NumpyTyped(ArrayKind):
+cdef class NumpyTyped(ArrayKind):
     cdef object last_dtype
     cdef const DType* last_found
     cdef dict known
 
-    def __cinit__(self):
+    def __cinit__(self) -> None:
         self.known = {}
 
     cdef const DType* find_dtype(self, dtype) except? NULL:
@@ -59,7 +60,7 @@ cdef class _NumpyTyped(ArrayKind):
         return self.last_found
 
 
-cdef class BufferKind(_NumpyTyped):
+cdef class BufferKind(NumpyTyped):
     """NumPy. Its buffer, unlike its DLPack export, also serves bfloat16 and float8."""
 
     cdef int read(self, x, Array* array) except -1:
@@ -78,13 +79,13 @@ cdef class BufferKind(_NumpyTyped):
         return 0
 
 
-cdef class AttributeKind(_NumpyTyped):
+cdef class AttributeKind(NumpyTyped):
     """CuPy, whose attributes are far faster than its DLPack export."""
 
     cdef object data, size, dtype, c_contiguous, pointer, device_id
     cdef object cuda
 
-    def __init__(self, array_type, cuda):
+    def __init__(self, array_type: type, cuda: types.ModuleType) -> None:
         """`cuda` is the module with `MemoryPointer`, `get_current_stream` and `runtime`."""
         self.cuda = cuda
         self.data = descriptor(array_type.data)
@@ -114,7 +115,7 @@ cdef class AttributeKind(_NumpyTyped):
             return CANNOT_TELL
         return ON_STREAM
 
-    def stream_object(self, device):
+    def stream_object(self, device: int) -> object:
         return self.cuda.get_current_stream(device)
 
 
@@ -155,16 +156,16 @@ cdef class InterfaceKind(ArrayKind):
             return COMPLETE
         return found
 
-    def current_stream(self, x, device):
+    def current_stream(self, x: Any, device: int) -> int | None:
         return x.__cuda_array_interface__.get("stream")
 
-    def shape(self, x):
+    def shape(self, x: Any) -> tuple[int, ...]:
         return tuple(x.__cuda_array_interface__["shape"])
 
-    def strides(self, x):
+    def strides(self, x: Any) -> Any:
         return x.__cuda_array_interface__.get("strides")
 
-    def type_name(self, x):
+    def type_name(self, x: Any) -> str:
         return x.__cuda_array_interface__["typestr"]
 
 

@@ -12,7 +12,7 @@ from ._kind import Unreadable
 cdef dict dtype_names = {}
 
 
-def item_size(str dtype):
+def item_size(str dtype) -> int:
     """In bytes, or 0 for a type that NCCL cannot carry."""
     cdef const DType* found = from_name(dtype)
     return 0 if found == NULL else found.itemsize
@@ -33,7 +33,7 @@ cdef class View:
     cdef readonly int device
     cdef readonly bint on_host, is_plain, has_memory, read_only
 
-    def __cinit__(self, x):
+    def __cinit__(self, x: object) -> None:
         cdef Array* array = &self.described
         self.array, self.kind = x, kind_of("view", "x", x)
         self.kind.read(x, array)
@@ -50,7 +50,7 @@ cdef class View:
         self.has_memory = not array.size or (array.data != NULL and array.flaw != NO_MEMORY)
         self.is_plain, self.read_only = array.flaw == SOUND, array.read_only
 
-    def own_stream(self):
+    def own_stream(self) -> int | None:
         """The stream on which its library works on it, or None."""
         cdef size_t stream = 0
         if self.on_host or self.kind.own_stream(self.array, &self.described, &stream) != ON_STREAM:
@@ -58,7 +58,7 @@ cdef class View:
         return stream
 
 
-def checked_view(str caller, str name, x, int device):
+def checked_view(str caller, str name, x: object, int device) -> View:
     """Refuses `x` as a collective would refuse its input."""
     cdef Array array
     read_array(caller, name, x, INPUT, device, &array)

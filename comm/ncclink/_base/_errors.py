@@ -10,13 +10,16 @@ _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Error(RuntimeError):
-    """The base of every ncclink error."""
+    """The base of ncclink's errors. By itself, it means a CUDA failure or an ill-timed call."""
 
     __module__ = "ncclink"
 
 
 class NcclError(Error):
-    """NCCL returned an error. `code` is its `ncclResult_t`."""
+    """NCCL returned an error. `code` is its `ncclResult_t`.
+
+    The message ends with NCCL's latest warning, which may be older than this call.
+    """
 
     __module__ = "ncclink"
 

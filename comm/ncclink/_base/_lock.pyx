@@ -6,16 +6,17 @@ The GIL protects its fields, so taking it is a comparison and two stores.
 cimport cython
 
 import threading
+from collections.abc import Callable
 
 from ._waiting import SLICE
 
 
 @cython.final
 cdef class Lock:
-    def __cinit__(self):
+    def __cinit__(self) -> None:
         self.waiters = []
 
-    def acquire(self, keep_waiting):
+    def acquire(self, keep_waiting: Callable[[], object]) -> None:
         """Waits its turn. `keep_waiting` is called now and then, and raises to give up."""
         turn = threading.Lock()
         turn.acquire()
@@ -43,9 +44,9 @@ cdef class Lock:
             turn.release()
         return 0
 
-    def disown(self):
+    def disown(self) -> None:
         """Leaves the lock held by no thread in particular, for a helper to release."""
         self.owner = 0
 
-    def is_mine(self):
+    def is_mine(self) -> bool:
         return self.depth > 0 and self.owner == <unsigned long>PyThread_get_thread_ident()

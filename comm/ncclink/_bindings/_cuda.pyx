@@ -102,7 +102,7 @@ cdef int check(int result, str action) except -1:
     raise Error(f"CUDA could not {action}: {name.decode() if name != NULL else result}")
 
 
-def device_count(bint load=True):
+def device_count(bint load=True) -> int:
     """The number of GPUs: 0 with no driver. With `load=False`, only a loaded driver counts."""
     global gpus
     cdef int count = 0
@@ -120,12 +120,12 @@ def device_count(bint load=True):
     return gpus
 
 
-def current_device():
+def current_device() -> int:
     cdef int index = 0
     return index if gpus and driver.context_device(&index) == 0 else 0
 
 
-def locate_pointer(size_t pointer):
+def locate_pointer(size_t pointer) -> int | None:
     """The GPU that holds this memory, -1 for host memory, or None with no driver to ask."""
     cdef int memory_type = HOST_MEMORY, index = -1
     if not gpus:
@@ -136,7 +136,7 @@ def locate_pointer(size_t pointer):
     return index
 
 
-def is_in_use(int index):
+def is_in_use(int index) -> bool:
     """Whether this process has a context on that GPU. Asking creates none."""
     cdef unsigned flags = 0
     cdef int active = 0
@@ -146,7 +146,7 @@ def is_in_use(int index):
     return active != 0
 
 
-def open_device(int index):
+def open_device(int index) -> Device | None:
     """The GPU with this index, or None where there are no GPUs."""
     if not gpus:
         return None
@@ -171,10 +171,10 @@ def open_device(int index):
 cdef class Device:
     """One GPU. What it lends is pooled and never freed, since freeing can wait for the GPU."""
 
-    def make_current(self):
+    def make_current(self) -> None:
         check(driver.set_context(self.context), f"make device {self.index} current")
 
-    def synchronize(self):
+    def synchronize(self) -> None:
         """Waits for all the device's work, with no limit, and leaves it current."""
         bind_late(&driver.synchronize, b"cuCtxSynchronize")
         self.make_current()
@@ -217,7 +217,7 @@ cdef class Device:
             self.leave(previous)
         return 0
 
-    def take_scratch(self):
+    def take_scratch(self) -> tuple[int, int]:
         """A private stream and a few bytes of device memory, as (stream, pointer)."""
         cdef void* stream = NULL
         cdef size_t pointer = 0
@@ -234,10 +234,10 @@ cdef class Device:
         check(result, "prepare a barrier")
         return <size_t>stream, pointer
 
-    def return_scratch(self, scratch):
+    def return_scratch(self, scratch: tuple[int, int]) -> None:
         self.spare_scratch.append(scratch)
 
-    def take_buffer(self, size_t size):
+    def take_buffer(self, size_t size) -> tuple[int, int]:
         """At least `size` bytes of device memory, as (pointer, size). It replaces a smaller one."""
         cdef size_t pointer = 0, smaller = 0
         if self.spare_buffers:
@@ -257,7 +257,7 @@ cdef class Device:
         check(result, f"allocate {size} bytes")
         return pointer, size
 
-    def return_buffer(self, buffer):
+    def return_buffer(self, buffer: tuple[int, int]) -> None:
         self.spare_buffers.append(buffer)
 
     cpdef int copy(self, size_t target, size_t source, size_t size, size_t stream) except -1:

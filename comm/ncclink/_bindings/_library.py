@@ -14,12 +14,15 @@ class LibraryInfo(NamedTuple):
 
 
 def library_info() -> LibraryInfo:
-    """The NCCL that ncclink uses, with the version that this file itself reports. Loads it."""
+    """Loads NCCL, and returns its `path`, the `version` that it reports, and `is_host`."""
     return LibraryInfo(_nccl.path(), split_version(_nccl.version()), _nccl.is_host())
 
 
 def unique_id() -> bytes:
-    """The 128 bytes that the ranks of one new communicator share. Make it on one of them."""
+    """Returns the 128 bytes that the ranks of one new communicator share.
+
+    The process that made them must live until all ranks have joined.
+    """
     return _nccl.unique_id()
 
 

@@ -24,16 +24,16 @@ cdef object path_of(void* address):
     return os.path.realpath(os.fsdecode(info.dli_fname))
 
 
-def file_of(size_t address):
+def file_of(size_t address) -> str | None:
     """The library that holds the function at this address, or None."""
     return path_of(<void*>address)
 
 
-def is_readable(size_t address):
+def is_readable(size_t address) -> bool:
     return address_is_readable(<void*>address)
 
 
-def open_library(path):
+def open_library(path: str) -> int:
     """Loads a library and returns its handle, or raises OSError."""
     cdef void* library = dlopen(os.fsencode(path), RTLD_NOW)
     if library == NULL:
@@ -41,17 +41,17 @@ def open_library(path):
     return <size_t>library
 
 
-def loaded_library(path):
+def loaded_library(path: str) -> int:
     """The handle of a library that is already in the process, else 0."""
     return <size_t>dlopen(os.fsencode(path), RTLD_LAZY | RTLD_NOLOAD)
 
 
-def provider(size_t library, str symbol):
+def provider(size_t library, str symbol) -> str | None:
     """The file that defines `symbol` for a library, or in the global scope for library 0."""
     return path_of(dlsym(<void*>library if library else RTLD_DEFAULT, symbol.encode()))
 
 
-def bound_provider(path, str symbol):
+def bound_provider(path: str, str symbol) -> str | None:
     """The file that a loaded library's calls to `symbol` reach, or None."""
     cdef size_t library = loaded_library(path)
     if not library:

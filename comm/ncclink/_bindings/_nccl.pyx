@@ -130,22 +130,22 @@ cdef int load() except -1:
     return 0
 
 
-def path():
+def path() -> str:
     load()
     return loaded_path
 
 
-def version():
+def version() -> int:
     load()
     return nccl.version
 
 
-def is_host():
+def is_host() -> bool:
     load()
     return nccl.is_host
 
 
-def error_for(int result, str caller):
+def error_for(int result, str caller) -> Exception:
     """The exception for a failed call. Make it at once: the next warning replaces the text."""
     cdef const char* warning = nccl.get_last_error(NULL)
     detail = warning.decode("utf-8", "replace").strip() if warning != NULL else ""
@@ -168,7 +168,7 @@ cpdef int async_state(size_t comm) noexcept:
     return state if result == SUCCESS else result
 
 
-def unique_id():
+def unique_id() -> bytes:
     cdef UniqueId uid
     load()
     with nogil:
@@ -177,7 +177,7 @@ def unique_id():
     return uid.data[:sizeof(UniqueId)]
 
 
-def identity(size_t comm, str caller):
+def identity(size_t comm, str caller) -> tuple[int, int, int]:
     """Returns (size, rank, device)."""
     cdef int size = 0, rank = 0, device = 0
     check(nccl.count(<void*>comm, &size), caller)
@@ -189,16 +189,16 @@ def identity(size_t comm, str caller):
 cdef class Slot:
     """Where NCCL stores a new handle, perhaps from its own thread after the call has returned."""
 
-    def peek(self):
+    def peek(self) -> int:
         return <size_t>self.handle
 
-    def take(self):
+    def take(self) -> int:
         cdef void* handle = self.handle
         self.handle = NULL
         return <size_t>handle
 
 
-def init_rank(Slot slot not None, int size, bytes uid not None, int rank, size_t config):
+def init_rank(Slot slot not None, int size, bytes uid not None, int rank, size_t config) -> int:
     cdef UniqueId by_value
     memcpy(by_value.data, <char*>uid, min(<size_t>len(uid), sizeof(UniqueId)))
     with nogil:
@@ -206,13 +206,15 @@ def init_rank(Slot slot not None, int size, bytes uid not None, int rank, size_t
     return result
 
 
-def split(size_t comm, int color, int key, Slot slot not None, size_t config):
+def split(size_t comm, int color, int key, Slot slot not None, size_t config) -> int:
     with nogil:
         result = nccl.split(<void*>comm, color, key, &slot.handle, <void*>config)
     return result
 
 
-def scale_alone(size_t comm, size_t data, size_t count, int nccl_type, int op, size_t stream):
+def scale_alone(
+    size_t comm, size_t data, size_t count, int nccl_type, int op, size_t stream
+) -> int:
     """A premultiplied sum in place, on a communicator of one rank."""
     cdef Call call
     call.operation, call.comm = OP_ALL_REDUCE, <void*>comm
@@ -228,43 +230,43 @@ cdef int end(Ending function, size_t comm) noexcept:
         return function(<void*>comm)
 
 
-def finalize(size_t comm):
+def finalize(size_t comm) -> int:
     return end(nccl.finalize, comm)
 
 
-def destroy(size_t comm):
+def destroy(size_t comm) -> int:
     return end(nccl.destroy, comm)
 
 
-def abort(size_t comm):
+def abort(size_t comm) -> int:
     return end(nccl.abort, comm)
 
 
-def open_group():
+def open_group() -> int:
     return nccl.calls.group_start()
 
 
-def close_group():
+def close_group() -> int:
     with nogil:
         result = nccl.calls.group_end()
     return result
 
 
-def limit_host_waits(size_t comm, double seconds):
+def limit_host_waits(size_t comm, double seconds) -> None:
     if nccl.set_timeout != NULL:
         nccl.set_timeout(<void*>comm, seconds)
 
 
-def cancel_host_waits(size_t comm):
+def cancel_host_waits(size_t comm) -> None:
     if nccl.cancel != NULL:
         nccl.cancel(<void*>comm)
 
 
-def stop_host_waits(size_t comm):
+def stop_host_waits(size_t comm) -> None:
     if nccl.stop != NULL:
         nccl.stop(<void*>comm)
 
 
-def announce_host_close(size_t comm):
+def announce_host_close(size_t comm) -> None:
     if nccl.retire != NULL:
         nccl.retire(<void*>comm)

@@ -10,11 +10,13 @@ from posix.dlfcn cimport dlsym
 from ._nccl cimport Slot, UniqueId, check, load, nccl
 
 import array
+from collections.abc import Sequence
+from typing import Final
 
 from .._base._errors import UnsupportedError
 from .._base._versions import format_version
 
-FIRST_VERSIONS = {
+FIRST_VERSIONS: Final[dict[str, int]] = {
     "ncclCommDeregister": 21901,
     "ncclCommGetUniqueId": 22902,
     "ncclCommGrow": 22902,
@@ -39,20 +41,20 @@ ctypedef int (*WithFlags)(size_t, int) noexcept nogil
 ctypedef int (*Grow)(size_t, int, const char*, int, void**, size_t) noexcept nogil
 
 
-def address_of(str name):
+def address_of(str name) -> int:
     """Of any function in the loaded NCCL, or 0."""
     load()
     return <size_t>dlsym(nccl.library, name.encode())
 
 
-def has(str name):
+def has(str name) -> bool:
     if name not in found:
         load()
         found[name] = address_of(name) if nccl.version >= FIRST_VERSIONS[name] else 0
     return found[name] != 0
 
 
-def require(str caller, str name):
+def require(str caller, str name) -> None:
     if not has(name):
         raise UnsupportedError(
             f"{caller}: this needs {name}, from NCCL {format_version(FIRST_VERSIONS[name])}, but "
@@ -65,7 +67,7 @@ cdef void* function(str name) except NULL:
     return <void*><size_t>found[name]
 
 
-def init_scalable(Slot slot not None, int size, bytes ids not None, int rank, size_t config):
+def init_scalable(Slot slot not None, int size, bytes ids not None, int rank, size_t config) -> int:
     cdef int count = len(ids) // sizeof(UniqueId)
     cdef const char* first = ids
     call = <int (*)(void**, int, int, int, const char*, size_t) noexcept nogil>function(
@@ -76,7 +78,7 @@ def init_scalable(Slot slot not None, int size, bytes ids not None, int rank, si
     return result
 
 
-def shrink(size_t comm, ranks, bint abort, Slot slot not None, size_t config):
+def shrink(size_t comm, ranks: Sequence[int], bint abort, Slot slot not None, size_t config) -> int:
     own = array.array("i", ranks)  # NCCL sorts it
     cdef size_t first = own.buffer_info()[0]
     cdef int count = len(own)
@@ -88,7 +90,7 @@ def shrink(size_t comm, ranks, bint abort, Slot slot not None, size_t config):
     return result
 
 
-def grow_id(str caller, size_t comm):
+def grow_id(str caller, size_t comm) -> bytes:
     cdef UniqueId uid
     cdef OnTwo call = <OnTwo>function("ncclCommGetUniqueId")
     with nogil:
@@ -97,7 +99,7 @@ def grow_id(str caller, size_t comm):
     return uid.data[:sizeof(UniqueId)]
 
 
-def grow(size_t comm, int size, bytes uid, int rank, Slot slot not None, size_t config):
+def grow(size_t comm, int size, bytes uid, int rank, Slot slot not None, size_t config) -> int:
     cdef const char* given = NULL
     if uid is not None:
         given = uid
@@ -107,11 +109,11 @@ def grow(size_t comm, int size, bytes uid, int rank, Slot slot not None, size_t 
     return result
 
 
-def join(slot, size, uid, rank, config):
+def join(slot: Slot, size: int, uid: bytes, rank: int, config: int) -> int:
     return grow(0, size, uid, rank, slot, config)
 
 
-def call_with_flags(str name, size_t comm, int flags):
+def call_with_flags(str name, size_t comm, int flags) -> int:
     """ncclCommRevoke, ncclCommSuspend or ncclCommResume, which ignores a second argument."""
     cdef WithFlags call = <WithFlags>function(name)
     with nogil:
@@ -119,14 +121,14 @@ def call_with_flags(str name, size_t comm, int flags):
     return result
 
 
-def memory_statistic(str caller, size_t comm, int which):
+def memory_statistic(str caller, size_t comm, int which) -> int:
     cdef uint64_t value = 0
     call = <int (*)(size_t, int, uint64_t*) noexcept nogil>function("ncclCommMemStats")
     check(call(comm, which, &value), caller)
     return value
 
 
-def allocate(str caller, size_t size):
+def allocate(str caller, size_t size) -> int:
     cdef size_t pointer = 0
     call = <int (*)(size_t*, size_t) noexcept nogil>function("ncclMemAlloc")
     with nogil:
@@ -135,20 +137,20 @@ def allocate(str caller, size_t size):
     return pointer
 
 
-def free(size_t pointer):
+def free(size_t pointer) -> None:
     call = <int (*)(size_t) noexcept nogil>function("ncclMemFree")
     with nogil:
         call(pointer)
 
 
-def register(size_t comm, size_t pointer, size_t size, Slot slot not None):
+def register(size_t comm, size_t pointer, size_t size, Slot slot not None) -> int:
     call = <int (*)(size_t, size_t, size_t, void**) noexcept nogil>function("ncclCommRegister")
     with nogil:
         result = call(comm, pointer, size, &slot.handle)
     return result
 
 
-def register_window(size_t comm, size_t pointer, size_t size, Slot slot not None, int flags):
+def register_window(size_t comm, size_t pointer, size_t size, Slot slot not None, int flags) -> int:
     call = <int (*)(size_t, size_t, size_t, void**, int) noexcept nogil>function(
         "ncclCommWindowRegister"
     )
@@ -157,7 +159,7 @@ def register_window(size_t comm, size_t pointer, size_t size, Slot slot not None
     return result
 
 
-def deregister(size_t comm, size_t registration, bint is_window):
+def deregister(size_t comm, size_t registration, bint is_window) -> int:
     name = "ncclCommWindowDeregister" if is_window else "ncclCommDeregister"
     cdef OnTwo call = <OnTwo>function(name)
     with nogil:
@@ -165,7 +167,7 @@ def deregister(size_t comm, size_t registration, bint is_window):
     return result
 
 
-def create_premul_sum(str caller, size_t comm, int nccl_type, scalar):
+def create_premul_sum(str caller, size_t comm, int nccl_type, scalar: bytes | int) -> int:
     """`scalar` is its bytes, or its address on the device."""
     cdef int op = 0
     cdef bint on_host = isinstance(scalar, bytes)
@@ -177,5 +179,5 @@ def create_premul_sum(str caller, size_t comm, int nccl_type, scalar):
     return op
 
 
-def destroy_reduction(str caller, size_t comm, int op):
+def destroy_reduction(str caller, size_t comm, int op) -> None:
     check((<int (*)(int, size_t) noexcept nogil>function("ncclRedOpDestroy"))(op, comm), caller)

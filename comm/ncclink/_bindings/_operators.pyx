@@ -19,7 +19,7 @@ cdef bint attach(size_t library) noexcept:
     return bridge != NULL
 
 
-def register_operators():
+def register_operators() -> None:
     """Loads the library. torch must be in the process."""
     path = os.path.join(get_library_dir(), FILE)
     try:
@@ -30,7 +30,7 @@ def register_operators():
         raise LibraryError(bridge.failure().text.decode("utf-8", "replace"))
 
 
-def unbind_communicator(size_t pointer):
+def unbind_communicator(size_t pointer) -> None:
     """Removes every name of a handle, those that C code gave it included."""
     if bridge != NULL or attach(_linker.loaded_library(FILE)):
         with nogil:

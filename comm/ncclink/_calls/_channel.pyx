@@ -14,6 +14,7 @@ from .._handle._handle cimport Handle
 from ._launch cimport launch_now
 
 import mmap
+from typing import Self
 
 from .._base._errors import Error
 from .._base._waiting import Deadline
@@ -44,11 +45,11 @@ cdef class Channel:
     cdef readonly bint on_gpu
     cdef public object host_memory  # the caller may keep it for the next channel
 
-    def __init__(self, Handle handle not None, str caller, host_memory=None):
+    def __init__(self, Handle handle not None, str caller, host_memory: object = None) -> None:
         self.handle, self.caller, self.host_memory = handle, caller, host_memory
         self.on_gpu = not nccl.is_host
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         refuse_inside_group(self.caller)
         if self.on_gpu:
             if self.handle.gpu is None:
@@ -58,14 +59,14 @@ cdef class Channel:
         self.handle.acquire(self.caller, None)
         return self
 
-    def __exit__(self, error_type, error, traceback):
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         if self.on_gpu and self.handle.refusal is None:  # or NCCL may still be using them
             self.handle.gpu.return_scratch(self.scratch)
             if self.buffer is not None:
                 self.handle.gpu.return_buffer(self.buffer)
         self.handle.lock.release()
 
-    def reserve(self, size_t size):
+    def reserve(self, size_t size) -> None:
         """Makes the bucket at least this large. No work on it may be unfinished."""
         if size <= self.capacity:
             return
@@ -87,18 +88,18 @@ cdef class Channel:
         memmove(<void*>target, <void*>source, size)
         return 0
 
-    def follow(self, stream):
+    def follow(self, stream: int | None) -> None:
         """Puts later work after what `stream` holds now."""
         if self.on_gpu and stream is not None:
             self.handle.gpu.order(stream, self.stream)
 
-    def lead(self, stream):
+    def lead(self, stream: int | None) -> None:
         """Puts later work on `stream` after ours."""
         if self.on_gpu and stream is not None:
             self.handle.gpu.order(self.stream, stream)
 
     cpdef int issue(
-        self, int operation, size_t send, size_t recv, size_t size, int root, owner
+        self, int operation, size_t send, size_t recv, size_t size, int root, object owner
     ) except -1:
         """`operation` is the code of a collective, and `owner` keeps the memory alive."""
         cdef Call call
@@ -107,15 +108,15 @@ cdef class Channel:
         call.stream, call.on_stream = self.stream, self.on_gpu
         return launch_now(self.handle, self.caller, &call, owner, self.host_memory, True)
 
-    def wait(self):
+    def wait(self) -> None:
         if self.on_gpu:
             self.handle.work.note_from_any_device(self.stream, None, None)
             self.handle.synchronize(Deadline(self.caller, self.handle.timeout))
 
-    def upload(self, bytes data not None, size_t offset=0):
+    def upload(self, bytes data not None, size_t offset=0) -> None:
         self.copy(self.bucket + offset, address_of(data), len(data))
 
-    def download(self, size_t size):
+    def download(self, size_t size) -> bytearray:
         data = bytearray(size)
         self.download_to(address_of(data), size)
         return data
@@ -126,14 +127,14 @@ cdef class Channel:
         self.wait()
         return 0
 
-    def all_gather(self, bytes own not None):
+    def all_gather(self, bytes own not None) -> bytearray:
         cdef size_t size = len(own), ranks = self.handle.size, offset = size * self.handle.rank
         self.reserve(size * ranks)
         self.upload(own, offset)
         self.issue(OP_ALL_GATHER, self.bucket + offset, self.bucket, size, 0, None)
         return self.download(size * ranks)
 
-    def broadcast(self, bytes own not None, size_t size, int root):
+    def broadcast(self, bytes own not None, size_t size, int root) -> bytes | bytearray:
         """The root's `own`, which has `size` bytes."""
         cdef bint is_root = root == self.handle.rank
         if is_root and <size_t>len(own) != size:

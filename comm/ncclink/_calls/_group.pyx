@@ -26,11 +26,11 @@ cdef OpenGroup current_group():
     return getattr(per_thread, "group", None)
 
 
-def is_inside_group():
+def is_inside_group() -> bool:
     return open_groups > 0 and current_group() is not None
 
 
-def refuse_inside_group(str caller):
+def refuse_inside_group(str caller) -> None:
     if is_inside_group():
         raise Error(
             f"{caller}: this call waits, and work in a group only starts at its end; move it out "
@@ -50,7 +50,7 @@ cdef class Entry:
 cdef class OpenGroup:
     """One thread's outermost group. It holds the lock of each handle until its end."""
 
-    def __cinit__(self):
+    def __cinit__(self) -> None:
         self.handles, self.entries, self.unmatched, self.pending = [], [], [], []
 
     cdef int join(self, Handle handle, str caller) except -1:
@@ -186,11 +186,14 @@ cdef int end_outermost(OpenGroup ending) except -1:
 
 
 cdef class group:
-    """A context manager whose calls start together, at the end of the outermost one."""
+    """A context manager whose calls start together, at the end of the outermost block.
+
+    It cannot mix blocking and nonblocking communicators, or contain a call that waits.
+    """
 
     cdef int process
 
-    def __enter__(self):
+    def __enter__(self) -> None:
         global open_groups
         load()
         cdef OpenGroup current = current_group()
@@ -202,7 +205,7 @@ cdef class group:
         current.depth += 1
         self.process = os.getpid()
 
-    def __exit__(self, error_type, error, traceback):
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         global open_groups
         cdef OpenGroup current = current_group()
         if current is None:

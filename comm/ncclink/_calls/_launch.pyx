@@ -23,11 +23,16 @@ from .._bindings._nccl cimport SUCCESS, nccl
 from ._group cimport OpenGroup, current_group, open_groups
 from ._streams cimport read_stream
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from .._base._arguments import integer
 from .._base._errors import UnsupportedError
 from .._base._versions import format_version
+from .._base._waiting import Deadline
 from .._bindings import _newer
 
+_T = TypeVar("_T")
 cdef char host_scratch[8]
 
 
@@ -108,11 +113,11 @@ cdef class PendingCall:
     cdef readonly Handle handle
     cdef readonly str caller
 
-    def facts(self):
+    def facts(self) -> tuple[int, int, int, int, int, int]:
         cdef Call* call = &self.call
         return <int>call.operation, call.count, call.type, call.op, call.root, call.source
 
-    def launch(self):
+    def launch(self) -> None:
         if self.factor is None:
             launch_now(self.handle, self.caller, &self.call, self.x, self.out, self.hold)
         else:
@@ -151,7 +156,9 @@ cdef inline int check_stream(Handle handle, str caller, size_t stream) except -1
     return 0
 
 
-def call_through(Handle handle not None, str caller, function, stream):
+def call_through(
+    Handle handle not None, str caller, function: Callable[[], _T], stream: int | None
+) -> _T:
     """Lets another library's `function` use the handle as our own calls do.
 
     `stream` is the address of the stream that it puts work on, or None.
@@ -181,12 +188,12 @@ def call_through(Handle handle not None, str caller, function, stream):
         handle.lock.release()
 
 
-def check_health(Handle handle not None, str caller):
+def check_health(Handle handle not None, str caller) -> None:
     """Raises if the handle has ended, or if NCCL reports an error."""
     call_through(handle, caller, lambda: None, None)
 
 
-def hold_until_done(Handle handle not None, size_t stream, arrays):
+def hold_until_done(Handle handle not None, size_t stream, arrays: object) -> None:
     """Keeps `arrays` until the work now on `stream` is done."""
     handle.work.note_from_any_device(stream, arrays, None)
 
@@ -234,9 +241,9 @@ cdef int check_float8_reduction(Handle handle, str caller, Call* call) except -1
 
 
 def launch_raw(
-    Handle handle not None, str caller, int operation, size_t send, size_t recv,
-    size_t count, nccl_type, op, root, size_t stream,
-):
+    Handle handle not None, str caller, int operation, size_t send, size_t recv, size_t count,
+    nccl_type: int, op: int, root: int, size_t stream,
+) -> None:
     """For a library that passes addresses. Only what NCCL would reject is checked, because a
     nonblocking communicator does not recover from that.
     """
@@ -259,7 +266,7 @@ def launch_raw(
     launch(handle, caller, &call, None, None, False)
 
 
-def barrier(Handle handle not None, stream, deadline):
+def barrier(Handle handle not None, stream: object, deadline: Deadline) -> None:
     """An all-reduce of one byte, and a wait for it and for all the work before it."""
     cdef Call call
     call.operation, call.count, call.root = OP_BARRIER, 1, 0

@@ -54,7 +54,11 @@ def _pack(number: Any, dtype: str) -> bytes:
 
 
 def premul_sum(scalar: object) -> PremulSum:
-    """An `op`. `scalar` is a number, or an array of one element that is read when the work runs."""
+    """Returns an `op` that sums after each rank has multiplied its values by its own `scalar`.
+
+    That is a real number which fits the array's type, or an array of one element of that type,
+    which is read when the work runs. float8 needs the array, and bool has no such sum.
+    """
     if not isinstance(scalar, numbers.Real) or isinstance(scalar, bool):
         try:
             view = View(scalar)

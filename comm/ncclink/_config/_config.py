@@ -1,12 +1,11 @@
 """`Config`: one `ncclConfig_t` for every library."""
 
-from typing import Any, Self
+from typing import Any
 
 from .._base import _adapters, _arguments
 from .._base._errors import UnsupportedError
 from .._bindings import _nccl
 from ._effective import Setting, effective_settings
-from ._fields import unknown_field_message
 from ._members import SIGNATURE, Members
 from ._struct import FIELDS, ConfigStruct, Value
 
@@ -14,29 +13,24 @@ _PICKLE_FORMAT = 1
 
 
 class Config(Members):
-    """NCCL's communicator options. Every field is keyword-only, and None means unset."""
+    """NCCL's options for a communicator, in a real `ncclConfig_t`.
+
+    Each field is a keyword and an attribute, and None means unset. Assignment checks the value.
+    Creating a communicator checks that the loaded NCCL has the field, and warns if NCCL will use
+    another value.
+    """
 
     __module__ = "ncclink"
     __slots__ = ("__weakref__",)
     __signature__ = SIGNATURE
     __hash__ = None  # type: ignore[assignment]
 
-    def __new__(cls, *_arguments: object, **_fields: object) -> Self:
-        # Not in __init__: calling that again must not move memory whose address was handed out.
-        config = super().__new__(cls)
-        config._struct = ConfigStruct()
-        return config
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if not hasattr(type(self), name) and not hasattr(self, "__dict__"):
-            raise AttributeError(unknown_field_message(name))
-        super().__setattr__(name, value)
-
     @staticmethod
     def view(other: object) -> "Config":
-        """A live view of a torch `NCCLConfig` or `Options`, or of a CuPy or nccl4py config.
+        """Returns a live view of a torch `NCCLConfig` or `Options`, or a CuPy or nccl4py config.
 
-        nccl4py's `NCCLConfig` holds no C struct, so that one is copied.
+        A field that the other struct lacks reads as None, and cannot be set. nccl4py's `NCCLConfig`
+        holds no C struct, so that one is copied.
         """
         config = other if isinstance(other, Config) else _adapters.ask("view_config", other)
         if not isinstance(config, Config):
@@ -70,7 +64,11 @@ class Config(Members):
         return Config(**dict[str, Any](self.to_dict() | changes))
 
     def effective(self) -> dict[str, Setting]:
-        """For each field, the value that NCCL will use and where it comes from. Loads NCCL."""
+        """Loads NCCL, and returns for each field the `value` that it will use, and its `source`.
+
+        The source is "config", "default", "unsupported", or a variable and the file that sets it. A
+        value of None means that NCCL decides at run time.
+        """
         return effective_settings(self.to_dict(), _nccl.version())
 
     def __eq__(self, other: object) -> bool:

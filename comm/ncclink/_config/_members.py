@@ -1,6 +1,7 @@
 """`Config`'s attributes and keywords, with their help, made from the table of fields."""
 
 import inspect
+from typing import Self
 
 from .._base._errors import UnsupportedError
 from .._base._versions import format_version
@@ -11,6 +12,17 @@ from ._struct import FIELDS, ConfigStruct, Field, Value
 class Members:
     __slots__ = ("_struct",)
     _struct: ConfigStruct
+
+    def __new__(cls, *_arguments: object, **_fields: object) -> Self:
+        # Not in __init__: calling that again must not move memory whose address was handed out.
+        config = super().__new__(cls)
+        config._struct = ConfigStruct()
+        return config
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not hasattr(type(self), name) and not hasattr(self, "__dict__"):
+            raise AttributeError(unknown_field_message(name))
+        super().__setattr__(name, value)
 
     def __init__(self, **fields: Value) -> None:
         for name, value in fields.items():

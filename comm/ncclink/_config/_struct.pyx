@@ -82,7 +82,7 @@ cdef const char* intern_forever(str text) except NULL:
     return data
 
 
-def has_magic(size_t address):
+def has_magic(size_t address) -> bool:
     """Whether a config starts here. The first 12 bytes must be readable."""
     return (<ncclConfig_t*>address).magic == MAGIC
 
@@ -94,14 +94,14 @@ cdef class ConfigStruct:
     cdef readonly unsigned int version
     cdef object owner
 
-    def __cinit__(self):
+    def __cinit__(self) -> None:
         initialise(&self.own)
         self.memory = <char*>&self.own
         self.size = self.own.size
         self.version = self.own.version
 
     @staticmethod
-    def over(size_t address, owner):
+    def over(size_t address, owner: object) -> ConfigStruct:
         """A view. `owner` must keep the struct at `address` alive and in place."""
         cdef ncclConfig_t* foreign = <ncclConfig_t*>address
         cure = "pass the address of an ncclConfig_t set up with NCCL_CONFIG_INITIALIZER"
@@ -126,7 +126,7 @@ cdef class ConfigStruct:
         return view
 
     @property
-    def address(self):
+    def address(self) -> int:
         return <size_t>self.memory
 
     cdef char* place(self, field) except? NULL:
@@ -137,7 +137,7 @@ cdef class ConfigStruct:
             return NULL
         return self.memory + start
 
-    def read(self, field):
+    def read(self, field: Field) -> Value:
         cdef char* place = self.place(field)
         cdef const char* text
         if place == NULL:
@@ -151,7 +151,7 @@ cdef class ConfigStruct:
             raise ValueError(f"Config: {field.name} points to freed memory; assign it again")
         return text.decode("utf-8", "surrogateescape")
 
-    def write(self, field, value):
+    def write(self, field: Field, value: Value) -> bool:
         """Stores a checked value. Returns False if this struct lacks the field."""
         cdef char* place = self.place(field)
         if place == NULL:

@@ -21,7 +21,7 @@ cdef str RECOVERY = "go on with shrink(), or call abort() and create a new one"
 cdef object handles = weakref.WeakValueDictionary()
 
 
-def find_handle(pointer):
+def find_handle(pointer: int) -> Handle | None:
     """The live handle at this address, or None."""
     handle = handles.get(pointer)
     return handle if handle is not None and not handle.is_closed() else None
@@ -32,7 +32,7 @@ cdef list all_handles():
     return [handle for ref in handles.valuerefs() if (handle := ref()) is not None]
 
 
-def open_handles():
+def open_handles() -> list[Handle]:
     return [handle for handle in all_handles() if not handle.is_closed()]
 
 
@@ -52,8 +52,9 @@ cdef class Handle:
     """`refusal` is None while calls are allowed, and then makes the error that they get."""
 
     def __init__(
-        self, size_t pointer, int size, int rank, int device, bint owned, double timeout, compare
-    ):
+        self, size_t pointer, int size, int rank, int device, bint owned, double timeout,
+        object compare,
+    ) -> None:
         self.size, self.rank, self.device, self.timeout = size, rank, device, timeout
         self.gpu = open_gpu(device)
         self.work = IssuedWork(self.gpu)
@@ -70,7 +71,7 @@ cdef class Handle:
         handles[pointer] = self
         _nccl.limit_host_waits(pointer, timeout)
 
-    def __del__(self):
+    def __del__(self) -> None:
         if not self.pointer or self.process != getpid() or not Py_IsInitialized():
             return
         self.work.orphan()
@@ -82,7 +83,7 @@ cdef class Handle:
                 ResourceWarning,
             )
 
-    def mark_closed(self, str reason):
+    def mark_closed(self, str reason) -> bool:
         """Returns True to the one caller that closed it."""
         if self.closed:
             return False
@@ -92,7 +93,7 @@ cdef class Handle:
         self.kept.clear()
         return True
 
-    def mark_aborted(self):
+    def mark_aborted(self) -> bool:
         """Returns True to the one caller that aborted it."""
         if not self.mark_closed("was aborted"):
             return False
@@ -100,45 +101,45 @@ cdef class Handle:
         self.stall_family()
         return True
 
-    def stall_family(self, str cause="one that shares its resources was aborted"):
+    def stall_family(self, str cause="one that shares its resources was aborted") -> None:
         """Communicators that share resources, and so a lock, share NCCL's abort flag too."""
         for other in all_handles():
             if other.lock is self.lock:
                 other.mark_stalled(cause)
 
-    def mark_stalled(self, str cause):
+    def mark_stalled(self, str cause) -> None:
         if self.refusal is None or self.suspended:
             self.suspended = False
             self.refusal = Error, f"the communicator is unusable since {cause}; {RECOVERY}"
 
-    def mark_cut_short(self, str call, error):
+    def mark_cut_short(self, str call, error: BaseException) -> None:
         self.mark_stalled(f"{call} was ended by {type(error).__name__}")
 
-    def mark_stopped(self, str how, bint revoked=False):
+    def mark_stopped(self, str how, bint revoked=False) -> None:
         """Its work was cut short on purpose, so all that is left for `close` is to abort."""
         if not self.closed:
             self.failure, self.suspended = how, False
             self.revoked |= revoked
             self.refusal = Error, f"the communicator's work was stopped by {how}; close it"
 
-    def mark_suspended(self, bint suspended):
+    def mark_suspended(self, bint suspended) -> None:
         if self.refusal is None or self.suspended:
             self.suspended = suspended
             self.refusal = (Error, "the communicator is suspended; call resume()")
             if not suspended:
                 self.refusal = None
 
-    def shares_resources(self):
+    def shares_resources(self) -> bool:
         return any([other.lock is self.lock and other is not self for other in open_handles()])
 
-    def mark_failed(self, error):
+    def mark_failed(self, error: BaseException) -> None:
         if (self.refusal is None or self.suspended) and isinstance(error, NcclError):
             self.failure, self.suspended = str(error), False
             self.refusal = partial(NcclError, error.code), (
                 f"the communicator failed earlier ({error}); {RECOVERY}"
             )
 
-    def is_closed(self):
+    def is_closed(self) -> bool:
         if self.is_alive is not None and not self.is_alive():
             self.mark_closed("was destroyed by the library that owns it")
         return self.closed
@@ -152,7 +153,7 @@ cdef class Handle:
             raise make_error(f"{caller}: {reason}")
         return 0
 
-    cpdef int acquire(self, str caller, deadline) except -1:
+    cpdef int acquire(self, str caller, object deadline) except -1:
         """Takes the lock of an open handle."""
         self.require_open(caller)
         if self.lock.try_acquire():
@@ -165,7 +166,7 @@ cdef class Handle:
             self.lock.release()
             raise
 
-    def acquire_in_any_state(self, deadline):
+    def acquire_in_any_state(self, deadline: Deadline) -> None:
         """Takes the lock of a handle that may have failed or be suspended, but is not closed."""
         self.require_unclosed(deadline.caller)
         self.lock.acquire(partial(self._keep_waiting, deadline, self.require_unclosed))
@@ -175,7 +176,7 @@ cdef class Handle:
             self.lock.release()
             raise
 
-    def require_unclosed(self, str caller):
+    def require_unclosed(self, str caller) -> None:
         if self.is_closed():
             self.require_open(caller)
 
@@ -215,7 +216,7 @@ cdef class Handle:
                 raise
         return self.check_result(state, caller) if state != SUCCESS else 0
 
-    def synchronize(self, deadline):
+    def synchronize(self, deadline: Deadline) -> None:
         """Waits for all issued work. The lock is free between polls, for other threads' calls."""
         cdef int state
         cdef str caller = deadline.caller

@@ -61,7 +61,7 @@ cdef class Held:
 
     cdef object array
 
-    def __dealloc__(self):
+    def __dealloc__(self) -> None:
         if held_by_id is not None:
             del held_by_id[<size_t><PyObject*>self.array]
 
@@ -79,7 +79,7 @@ cdef Held held_for(array):
 @cython.no_gc
 @cython.final
 cdef class IssuedWork:
-    def __cinit__(self, Device gpu):
+    def __cinit__(self, Device gpu) -> None:
         self.gpu = gpu
         self.marks = collections.deque()
         self.drop_all()
@@ -199,10 +199,10 @@ cdef class IssuedWork:
                 self.pinned[id(array)] = array
         return 0
 
-    def hold(self, anything):
+    def hold(self, anything: object) -> None:
         self.pin(anything, None)
 
-    def seal(self):
+    def seal(self) -> int:
         """Returns a ticket for all the work so far, to pass to `is_done`."""
         if not self.record_all():
             raise Error(
@@ -213,11 +213,11 @@ cdef class IssuedWork:
         release_finished_orphans()
         return self.marked
 
-    def is_done(self, size_t ticket):
+    def is_done(self, size_t ticket) -> bool:
         self.reap()
         return self.finished >= ticket
 
-    def forget(self):
+    def forget(self) -> None:
         """For when NCCL has let go of everything."""
         marks, self.marks = self.marks, collections.deque()
         self.finished, self.newest = self.marked, None
@@ -225,7 +225,7 @@ cdef class IssuedWork:
             self.gpu.return_event((<Mark>mark).event)
         self.drop_all()
 
-    def orphan(self):
+    def orphan(self) -> None:
         """For when the communicator goes away while NCCL may still be running."""
         if self.finished != self.marked or self.pinned or self.held:
             orphans.append(self)

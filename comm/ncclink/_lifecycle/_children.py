@@ -220,7 +220,7 @@ def grow_id(parent: Handle) -> bytes:
     def work() -> bytes:
         # NCCL allows one at a time, until a grow has used it.
         parent.grow_id = parent.grow_id or _newer.grow_id("grow_id", parent.pointer)
-        return parent.grow_id
+        return bytes(parent.grow_id)
 
     return manage(parent, Deadline("grow_id", parent.timeout), "NCCL", work)
 

@@ -18,7 +18,11 @@ _memory_in_use: dict[object, object] = {}
 
 
 class Registration:
-    """Made by `register` and `register_window`. `array` is what was registered."""
+    """The context manager that `register` and `register_window` return.
+
+    It keeps `array` alive until it ends, even if you drop it. After an exception or a fault it
+    lasts as long as its communicator, and it never lasts longer.
+    """
 
     def __init__(
         self,
@@ -64,6 +68,7 @@ class Registration:
 
     @property
     def closed(self) -> bool:
+        """Whether the registration has ended."""
         if self._key is not None and not self._handle.owned and self._handle.is_closed():
             self._forget()  # its owner has freed it with the communicator
         return self._key is None

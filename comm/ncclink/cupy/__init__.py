@@ -20,14 +20,17 @@ __all__ = ["as_backend", "as_communicator", "as_config"]
 
 
 def as_communicator(comm: _Communicator) -> _Any:
-    """A `cupy.cuda.nccl.NcclCommunicator` on `comm`'s handle, which it can never free."""
+    """Lends `comm` as a `cupy.cuda.nccl.NcclCommunicator`, which keeps it alive.
+
+    `destroy` and `abort` only end the loan. What `commSplit` returns is CuPy's own to destroy.
+    """
     from ._lent import lend
 
     return lend(comm, "as_communicator")
 
 
 def as_backend(comm: _Communicator) -> _Any:
-    """A `cupyx.distributed.NCCLBackend` on `comm`'s handle, which it can never free."""
+    """Lends `comm` as a `cupyx.distributed.NCCLBackend`, which can never free it."""
     from ._backend import LentBackend
 
     return LentBackend(comm)

@@ -17,7 +17,10 @@ _works: dict[str, dist.Work] = {}
 
 
 def box(obj: Communicator | dist.ProcessGroup | dist.Work) -> str:
-    """A group's name, or a ticket for a `Work`, which is held until it is unboxed."""
+    """Returns a string that stands for `obj` in the dispatcher. For a group, that is its name.
+
+    A `Work` is kept until it is unboxed, so its string can be unboxed only once.
+    """
     if isinstance(obj, dist.Work):
         _works[ticket := _WORK + secrets.token_hex(8)] = obj
         return ticket

@@ -118,7 +118,12 @@ def _entry_of(caller: str, group: object) -> Entry:
 
 
 def register(group: Communicator | dist.ProcessGroup, name: str) -> str:
-    """Gives `group` the name that traced and saved programs use for it, and returns that."""
+    """Gives `group` the name that traced and saved programs use for it, and returns that.
+
+    A name does not keep its group alive, and is free again once the group has closed. A group keeps
+    its earlier names. One that has none gets a random one, so that a saved program cannot meet the
+    wrong group by chance.
+    """
     global _holders_edition, _sizes_edition
     if not isinstance(name, str):
         raise TypeError(f"register: name must be a str, not {show(name)}")

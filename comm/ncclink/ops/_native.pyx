@@ -30,7 +30,7 @@ from .._handle._handle cimport Handle
 
 import array
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from .._base import _adapters
 from .._base._errors import ClosedError, Error, UnsupportedError
@@ -70,7 +70,9 @@ cdef int bind(bytes name, Member* member) except -1:
     return 0
 
 
-def bind_communicator(str name, size_t key, Handle handle not None, opener):
+def bind_communicator(
+    str name, size_t key, Handle handle not None, opener: Callable[[str], Handle]
+) -> None:
     cdef Member member = Member(
         handle.size, handle.rank, handle.device, nccl.is_host, <void*>handle.pointer, key, serve
     )
@@ -78,18 +80,18 @@ def bind_communicator(str name, size_t key, Handle handle not None, opener):
     bind(name.encode(), &member)
 
 
-def bind_process_group(str name, size_t key, int size, int rank):
+def bind_process_group(str name, size_t key, int size, int rank) -> None:
     cdef Member member = Member(size, rank, -1, True, NULL, key, bridge.run_on_process_group)
     bind(name.encode(), &member)
 
 
-def unbind(size_t key, names):
+def unbind(size_t key, names: Iterable[str]) -> None:
     openers.pop(key, None)
     for name in names:
         bridge.unbind(name.encode(), key)
 
 
-def find(str name):
+def find(str name) -> tuple[int, int] | None:
     """The (size, rank) of the group with this name, whoever bound it, or None."""
     cdef Member member
     if bridge.find(name.encode(), &member):
@@ -97,7 +99,7 @@ def find(str name):
     return member.size, member.rank
 
 
-def fail_kernel(error):
+def fail_kernel(error: BaseException) -> None:
     """Makes the kernel that called us fail. torch can only carry the text of `error` out."""
     cdef Failure* failure = bridge.failure()
     per_thread.error = error
@@ -145,8 +147,8 @@ def check_size(str caller, str group, int64_t size, int actual) -> None:
 
 
 def check(
-    int operation, str group, int64_t size, int64_t root, int64_t source, int64_t dim, str op,
-    str dtype, shape: Sequence[int | None],
+    int operation, str group, int64_t size, int64_t root, int64_t source, int64_t dim,
+    op: str | None, str dtype, shape: Sequence[int | None],
 ) -> None:
     """Applies the kernels' own rules. `op` is None for none, and so is a length that is unknown."""
     cdef Member member
@@ -168,7 +170,7 @@ def check(
 cdef class HeldTensor:
     cdef Tensor tensor
 
-    def __dealloc__(self):
+    def __dealloc__(self) -> None:
         bridge.release(self.tensor)
 
 

@@ -77,9 +77,13 @@ def fetch(
     to: int | Iterable[int] | None = None,
     bucket_bytes: int = DEFAULT_BUCKET,
 ) -> Any:
-    """The current values, in the form of `refs`; None on a rank that `to` leaves out.
+    """Returns the current values, in the form of `refs`, or None on a rank that `to` leaves out.
 
-    Every rank of `comm` calls it. It returns once this rank's part is complete.
+    Every rank of `comm` calls it, with the same `refs`, `to` and `bucket_bytes`. It waits for each
+    array's current stream, and returns once this rank's part is complete.
+
+    `into` is a module, or torch, CuPy or NumPy arrays in the form of `refs`, and is written in
+    place. Without it you get new arrays of the owner's library, and the owner gets its own.
     """
     handle, problems = open_handle(comm, "fetch"), Problems()
     shared = shared_on(comm, handle)

@@ -56,7 +56,10 @@ class _InModule:
 
 
 class Ref:
-    """A reference to `value`, which this process owns."""
+    """A reference to `value`, which this process owns. It keeps the value alive.
+
+    Any thread may create and share one. Only torch RPC can pickle it.
+    """
 
     __slots__ = ("__weakref__", "_id", "_owner", "_rref", "_source", "_spec", "_value")
     __module__ = "ncclink.refs"
@@ -70,6 +73,7 @@ class Ref:
         self._rref: Any = None
 
     def is_owner(self) -> bool:
+        """Whether this process owns the value."""
         return self._value is not _ABSENT
 
     def owner(self) -> int | None:
@@ -89,6 +93,7 @@ class Ref:
 
     @property
     def shape(self) -> Any:
+        """The array's shape. Off the owner, it is as it was when it was shared."""
         return self.local_value().shape if self.is_owner() else self._array("shape").shape
 
     @property

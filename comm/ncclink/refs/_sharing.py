@@ -89,7 +89,7 @@ def _read_offer(sent: Any, size: int) -> tuple[str, dict[Name, str], dict[str, E
 
 
 def share(comm: Communicator, refs: Refs | None, root: int = 0) -> Any:
-    """Gives every rank the root's references, in the same form. No data moves."""
+    """Gives every rank the root's references, in the same form. Every rank calls it."""
     handle, problems, offer = open_handle(comm, "share"), Problems(), None
     channel, shared = Channel(handle, "share"), shared_on(comm, handle)
     meeting = Meeting(channel, handle, "share")

@@ -27,10 +27,10 @@ def as_options(cfg: object) -> _Any:
 
 
 def as_process_group(comm: _Communicator, *, ranks: _Sequence[int] | None = None) -> _Any:
-    """A `ProcessGroup` that runs on `comm`, which it can never free. It needs no peer.
+    """Lends `comm` as a `ProcessGroup`, which can never free it. This needs no peer.
 
-    `ranks` gives each of `comm`'s ranks its number in the default group. Without it, torch's `src`
-    and `dst` mean ranks of `comm`.
+    In that group, torch's `src`, `dst` and `get_rank` mean ranks of `comm`. To use the default
+    group's numbers instead, as `DeviceMesh` does, list each rank's number in `ranks`.
     """
     from ._registration import lend
 

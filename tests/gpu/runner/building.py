@@ -36,7 +36,11 @@ def build(folder: Path | None) -> None:
     library.mkdir(parents=True, exist_ok=True)
     print(f"Building in {folder}", flush=True)
     command = [sys.executable, "setup.py", "egg_info", f"--egg-base={library}"]  # the entry point
-    command += ["build", f"--build-base={folder}", f"--build-lib={library}"]
+    command += [
+        "build_py",
+        f"--build-lib={library}",
+    ]  # `build` would need a stub generator
+    command += ["build_ext", f"--build-lib={library}", f"--build-temp={folder / 'temp'}"]
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, check=False)
     if done.returncode:
         raise CannotRun(f"the build failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")

@@ -84,7 +84,7 @@ def _collective(memory: _Memory, collective: Collective) -> Outcome:
     start = _BLOCK * comm.rank * collective.cuts
     senders = [root] if collective.root == "sends" else range(comm.size)
     blocks = [_values(sender, count)[start : start + _BLOCK] for sender in senders]
-    expected = (
+    expected: list[float] = (
         list(map(sum, zip(*blocks, strict=True)))
         if collective.reduces
         else [v for block in blocks for v in block]

@@ -1,6 +1,7 @@
-"""The examples run, and the reference matches the code."""
+"""The examples run, the site builds, and the manual matches the code."""
 
 import functools
+import inspect
 import os
 import re
 import subprocess
@@ -13,31 +14,33 @@ import pytest
 import ncclink
 from ncclink._base._versions import OLDEST_SUPPORTED, format_version
 from ncclink._bindings._newer import FIRST_VERSIONS
-from ncclink._config._struct import FIELDS
 from tests.doubles import ROOT, cuda_environment
-from tests.support.processes import LOOPBACK, TIMEOUT
+from tests.support.processes import GPU_TORCH, LOOPBACK, TIMEOUT, on_ranks
 
-REFERENCE = (ROOT / "docs/reference.md").read_text()
-EXAMPLES = {
-    f"{page}-{number}": code
-    for page in (
-        "README.md",
-        "docs/tutorial.md",
-        "docs/torch.md",
-        "docs/ops.md",
-        "docs/refs.md",
-        "docs/faults.md",
-    )
-    for number, code in enumerate(
-        re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    )
-}
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples():
+    for page in PAGES:
+        blocks = re.findall(r"```(python|diff)\n(.*?)```", page.read_text(), re.S)
+        for number, (language, code) in enumerate(blocks):
+            if language == "python":
+                yield f"{page.stem}-{number}", code
+                continue
+            for side, other in ("before", "+"), ("after", "-"):
+                program = "\n".join(line[1:] for line in code.splitlines() if line[:1] != other)
+                if "from vllm" not in program:  # which the tests do not install
+                    yield f"{page.stem}-{number}-{side}", program
+
+
+EXAMPLES = dict(examples())
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
-def test_an_example_runs(name):
-    code = EXAMPLES[name]
-    assert "assert" in code or "except" in code
+def test_an_example_runs_without_a_gpu(name):
+    """As the tutorial says. Those that need CUDA get its stand-in, whose kernels do nothing."""
+    code = EXAMPLES[name].replace('device="cuda"', 'device="cpu"')
+    assert "assert" in code and "numpy" not in code
     if "testing.run" in code:
         subprocess.run([sys.executable, "-c", code], check=True, timeout=TIMEOUT)
     else:
@@ -45,35 +48,27 @@ def test_an_example_runs(name):
         ncclink.testing.run(lambda: exec(code, {"__name__": "__main__"}), 2, TIMEOUT, env=env)
 
 
-def test_the_table_of_fields_matches_the_code():
-    rows = re.findall(
-        r"^\| `(\w+)` \| `(\w+)` \| ([\d.]+) \|.*\| (.*) \| (.*) \|$", REFERENCE, re.M
-    )
-    assert rows == [
-        (
-            field.name,
-            field.c_name,
-            format_version(field.since),
-            "" if field.default is None else str(field.default),
-            ", ".join(f"`{variable}`" for variable in field.variables),
-        )
-        for field in FIELDS.values()
-    ]
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if "testing.run" not in EXAMPLES[name]])
+@on_ranks(2, (GPU_TORCH,))
+def test_an_example_runs_as_written(name):
+    exec(EXAMPLES[name], {"__name__": "__main__"})
 
 
-def test_every_public_name_is_in_the_reference():
-    names = [
-        *ncclink.__all__,
-        *ncclink.cupy.__all__,
-        *ncclink.torch.__all__,
-        *ncclink.nccl4py.__all__,
-        *ncclink.ops.__all__,
-        *ncclink.refs.__all__,
-        *dir(ncclink.refs.Ref),
-        *dir(ncclink.Communicator),
-        *dir(ncclink.Config),
-    ]
-    assert [n for n in names if n[0] != "_" and not re.search(rf"[`.]{n}[`(]", REFERENCE)] == []
+def test_the_site_builds_strictly_and_its_reference_explains_every_public_name(tmp_path):
+    command = [sys.executable, "-m", "sphinx", "-qW", "--keep-going", ROOT / "docs", tmp_path]
+    subprocess.run(command, check=True, timeout=500)
+    listed = set(re.findall(r'id="(ncclink[\w.]+)"', (tmp_path / "reference.html").read_text()))
+    submodules = ("cupy", "nccl4py", "ops", "refs", "testing", "torch")
+    public = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in (ncclink, *(getattr(ncclink, name) for name in submodules))
+        for name in module.__all__
+    }
+    for owner in ("ncclink.Communicator", "ncclink.Config", "ncclink.refs.Ref"):
+        members = inspect.getmembers(public[owner])
+        public |= {f"{owner}.{name}": member for name, member in members if name[0] != "_"}
+    assert len(public) > 100 and public.keys() - listed == set()
+    assert [name for name, value in public.items() if not value.__doc__] == []
 
 
 def test_each_function_of_nccls_header_is_listed_with_a_way_that_exists():
@@ -109,7 +104,7 @@ def test_each_function_of_nccls_header_is_listed_with_a_way_that_exists():
 
 
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in PAGES:
         for target, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)

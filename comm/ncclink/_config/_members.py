@@ -3,6 +3,7 @@
 import inspect
 from typing import Self
 
+from .._base._arguments import INT_MAX
 from .._base._errors import UnsupportedError
 from .._base._versions import format_version
 from ._fields import checked, unknown_field_message
@@ -34,6 +35,9 @@ class Members:
 def _help(field: Field) -> str:
     default = "" if field.default is None else f" NCCL's default is {field.default}."
     variables = " or ".join(f"`{name}`" for name in field.variables)
+    if field.type is int and field.low >= 0:
+        highest = "or more" if field.high == INT_MAX else f"to {field.high}"
+        default = f" It takes {field.low} {highest}.{default}"
     facts = f"This is `{field.c_name}`, from NCCL {format_version(field.since)}.{default}"
     return f"{field.help}\n\n{facts}" + (variables and f" {variables} overrides it.")
 

@@ -15,6 +15,7 @@ ORDER = (
     "tests/gpu/test_training.py",
     "tests/test_examples.py",
     "tests/gpu/",
+    "tests/test_docs.py",
     "tests/torch/test_borrowing.py",
     "tests/test_pairs.py",
     "tests/ops/test_tracing.py",

@@ -166,10 +166,17 @@ def test_an_adapter_without_its_package_says_what_to_install(adapter, module, ad
     program = f"""
         import sys, ncclink
         sys.modules[{module!r}] = None
+        assert not hasattr(ncclink, {adapter!r}) and getattr(ncclink, {adapter!r}, 7) == 7
+        for use in "from ncclink import %s", "import ncclink.%s", "ncclink.%s.f()":
+            try:
+                exec(use % {adapter!r})
+            except ImportError as error:
+                assert isinstance(error, ncclink.LibraryError)
+            else:
+                raise AssertionError(use)
         try:
             ncclink.{adapter}
         except ImportError as error:
-            assert isinstance(error, ncclink.LibraryError)
             print(error)
     """
     message = run(program)

@@ -1,7 +1,9 @@
 import copy
 import ctypes
 import gc
+import inspect
 import pickle
+import pydoc
 
 import numpy as np
 import pytest
@@ -130,3 +132,14 @@ def test_a_pickle_of_format_1_opens_whole():
 def test_view_refuses_what_is_no_config():
     with pytest.raises(TypeError, match=r"not a dict.*Config\(\*\*fields\)"):
         Config.view({"max_ctas": 1})
+
+
+def test_the_signature_and_the_help_explain_every_field():
+    parameters = inspect.signature(Config).parameters
+    assert list(parameters) == list(SAMPLES)
+    assert {(p.kind, p.default) for p in parameters.values()} == {
+        (inspect.Parameter.KEYWORD_ONLY, None)
+    }
+    text = pydoc.render_doc(Config, renderer=pydoc.plaintext)
+    sentences = {getattr(Config, name).__doc__.splitlines()[0] for name in SAMPLES}
+    assert len(sentences) == len(SAMPLES) and all(sentence in text for sentence in sentences)

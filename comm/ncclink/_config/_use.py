@@ -43,9 +43,9 @@ def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str
     return copy, settings
 
 
-def write_into(caller: str, target: Config, config: object, version: int) -> None:
+def write_into(caller: str, theirs: object, config: object, version: int) -> None:
     """Makes another library's struct hold exactly the fields of `config`."""
-    source, _ = prepare(caller, Config.view(config), version)
+    target, (source, _) = Config.view(theirs), prepare(caller, Config.view(config), version)
     for name in FIELDS:
         setattr(target, name, getattr(source, name))
 

@@ -29,7 +29,7 @@ def meet_at_master(
 
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if not serves:
-        _tcp.await_listener(master, deadline)  # torch's own wait would ignore Ctrl-C
+        _tcp.connect(master, deadline).close()  # torch's own wait would ignore Ctrl-C
     store = hooks_of("torch").master_store(master, serves, deadline.remaining())
     keep.append(store)
     return StoreExchange("init", store, size, rank, "init")(deadline)

@@ -82,7 +82,7 @@ def _disagreement(problem: str) -> ValueError:
     return ValueError(f"init: {problem}; give every rank the same launcher environment")
 
 
-def _connect(master: Address, deadline: Deadline) -> socket.socket:
+def connect(master: Address, deadline: Deadline) -> socket.socket:
     while True:
         try:
             return socket.create_connection(master, _CONNECT_SECONDS)
@@ -90,14 +90,10 @@ def _connect(master: Address, deadline: Deadline) -> socket.socket:
             deadline.pause(f"rank 0 to listen at {master[0]}:{master[1]} ({error})")
 
 
-def await_listener(master: Address, deadline: Deadline) -> None:
-    _connect(master, deadline).close()
-
-
 def fetch(master: Address, size: int, rank: int, deadline: Deadline) -> bytes:
     awaited = f"all {size} ranks to reach {master[0]}:{master[1]}"
     while True:
-        with _connect(master, deadline) as connection:
+        with connect(master, deadline) as connection:
             reply = _ask(connection, _HELLO.pack(_GREETING, size, rank), deadline, awaited)
         if reply.startswith(_REFUSED):
             raise _disagreement(reply.removeprefix(_REFUSED).decode(errors="replace"))

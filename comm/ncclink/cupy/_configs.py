@@ -32,5 +32,5 @@ def make_config(cfg: object) -> Any:
             "the communicator with ncclink and lend it with as_communicator"
         )
     config = nccl.NcclConfig()
-    write_into("as_config", view(config), cfg, nccl.get_version())
+    write_into("as_config", config, cfg, nccl.get_version())
     return config

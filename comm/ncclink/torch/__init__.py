@@ -4,7 +4,9 @@ from collections.abc import Sequence as _Sequence
 from typing import Any as _Any
 
 from .._base._errors import missing_package as _missing_package
+from .._bindings import _nccl
 from .._communicator import Communicator as _Communicator
+from .._config._use import write_into as _write_into
 
 try:
     import torch.distributed as _dist
@@ -21,9 +23,11 @@ if _dist.is_available():
 
 def as_options(cfg: object) -> _Any:
     """New `ProcessGroupNCCL.Options` with `cfg`'s fields. One that its struct lacks is an error."""
-    from ._options import make_options
+    from ._compat import groups
 
-    return make_options(cfg)
+    options = groups.nccl_backend_type("as_options").Options()
+    _write_into("as_options", options, cfg, _nccl.version())
+    return options
 
 
 def as_process_group(comm: _Communicator, *, ranks: _Sequence[int] | None = None) -> _Any:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from ._arrays._allocation import empty
 from ._base._errors import ClosedError, Error, LibraryError, NcclError, UnsupportedError
 from ._base._paths import get_include, get_library_dir
-from ._bindings._library import library_info, unique_id
+from ._bindings._library import library_info
+from ._bindings._nccl import unique_id
 from ._calls._group import group
 from ._calls._premultiplied import premul_sum
 from ._communicator import Communicator
@@ -36,12 +37,7 @@ __all__ = [
 ]
 
 if _TYPE_CHECKING:
-    from . import cupy as cupy
-    from . import nccl4py as nccl4py
-    from . import ops as ops
-    from . import refs as refs
-    from . import testing as testing
-    from . import torch as torch
+    from . import cupy, nccl4py, ops, refs, testing, torch  # noqa: F401
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -18,14 +18,6 @@ def library_info() -> LibraryInfo:
     return LibraryInfo(_nccl.path(), split_version(_nccl.version()), _nccl.is_host())
 
 
-def unique_id() -> bytes:
-    """Returns the 128 bytes that the ranks of one new communicator share.
-
-    The process that made them must live until all ranks have joined.
-    """
-    return _nccl.unique_id()
-
-
 def nccl_called_by(extension_path: str) -> str | None:
     return _linker.bound_provider(extension_path, "ncclAllReduce")
 

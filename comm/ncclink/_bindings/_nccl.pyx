@@ -169,6 +169,10 @@ cpdef int async_state(size_t comm) noexcept:
 
 
 def unique_id() -> bytes:
+    """Returns the 128 bytes that the ranks of one new communicator share.
+
+    The process that made them must live until all ranks have joined.
+    """
     cdef UniqueId uid
     load()
     with nogil:

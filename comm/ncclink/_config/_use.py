@@ -33,10 +33,8 @@ def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str
         if used == value:
             continue
         if source in (CONFIG, DEFAULT):
-            cause, cure = (
-                _WHY_CHANGED.get(name, "is above NCCL's limit"),
-                "change it, or leave it unset",
-            )
+            cause = _WHY_CHANGED.get(name, "is above NCCL's limit")
+            cure = "change it, or leave it unset"
         else:
             cause, cure = f"is overridden by {source}", "unset the variable for the config to apply"
         warn(f"{caller}: config field {name}={value!r} {cause}, so NCCL will use {used!r}; {cure}")
@@ -45,7 +43,8 @@ def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str
 
 def write_into(caller: str, theirs: object, config: object, version: int) -> None:
     """Makes another library's struct hold exactly the fields of `config`."""
-    target, (source, _) = Config.view(theirs), prepare(caller, Config.view(config), version)
+    target = Config.view(theirs)
+    source, _ = prepare(caller, Config.view(config), version)
     for name in FIELDS:
         setattr(target, name, getattr(source, name))
 

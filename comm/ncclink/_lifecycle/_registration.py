@@ -35,10 +35,8 @@ class Registration:
     ) -> None:
         self._is_window = window_flags is not None
         _newer.require(caller, "ncclCommWindowRegister" if self._is_window else "ncclCommRegister")
-        deadline, memory = (
-            Deadline(caller, timeout, handle.timeout),
-            checked_view(caller, "x", x, handle.device),
-        )
+        deadline = Deadline(caller, timeout, handle.timeout)
+        memory = checked_view(caller, "x", x, handle.device)
         if not memory.size:
             raise ValueError(f"{caller}: x is empty, so there is nothing to register")
         if self._is_window and memory.pointer % _WINDOW_ALIGNMENT:

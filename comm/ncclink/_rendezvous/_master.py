@@ -21,11 +21,9 @@ def meet_at_master(
 ) -> bytes:
     """A store goes into `keep`: rank 0's must last until all ranks have joined."""
     if not _torch_holds_the_port():
-        return (
-            _tcp.serve(master, size, deadline)
-            if rank == 0
-            else _tcp.fetch(master, size, rank, deadline)
-        )
+        if rank == 0:
+            return _tcp.serve(master, size, deadline)
+        return _tcp.fetch(master, size, rank, deadline)
 
     serves = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     if not serves:

@@ -259,11 +259,8 @@ class NcclinkBackend(backends.Backend):
 
     @_with_short_forms
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        output, listed, op = (
-            _only("reduce_scatter", outputs),
-            _only("reduce_scatter", inputs),
-            _op(opts),
-        )
+        output, listed = _only("reduce_scatter", outputs), _only("reduce_scatter", inputs)
+        op = _op(opts)
         self._check_list("reduce_scatter", listed, output)
         return self._submit(
             lambda s: _exchanges.reduce_scatter(s, output, listed, op), listed, [output], opts

@@ -15,6 +15,7 @@ import ncclink
 from ncclink._base._versions import OLDEST_SUPPORTED, format_version
 from ncclink._bindings._newer import FIRST_VERSIONS
 from tests.doubles import ROOT, cuda_environment
+from tests.support.forking import with_torch_imported
 from tests.support.processes import GPU_TORCH, LOOPBACK, TIMEOUT, on_ranks
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,7 +46,8 @@ def test_an_example_runs_without_a_gpu(name):
         subprocess.run([sys.executable, "-c", code], check=True, timeout=TIMEOUT)
     else:
         env = LOOPBACK | (cuda_environment() if ".cuda()" in code else {"CUDA_VISIBLE_DEVICES": ""})
-        ncclink.testing.run(lambda: exec(code, {"__name__": "__main__"}), 2, TIMEOUT, env=env)
+        with with_torch_imported():
+            ncclink.testing.run(lambda: exec(code, {"__name__": "__main__"}), 2, TIMEOUT, env=env)
 
 
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if "testing.run" not in EXAMPLES[name]])

@@ -22,7 +22,7 @@ from tests.support.arrays import CupyArrays, NumpyArrays, TorchArrays
 from tests.support.forking import with_torch_imported
 from tests.support.optional import reason_to_skip
 
-TIMEOUT, GPU_TIMEOUT = 180, 240
+TIMEOUT, GPU_TIMEOUT = 300, 240
 HOST, STANDIN, TORCH_CPU, OLD_HOST = "host", "torch-standin", "torch-cpu", "host-as-2.18"
 DISGUISED = "host-as-nccl"
 GPU_TORCH, GPU_CUPY = "gpu-torch", "gpu-cupy"

@@ -32,8 +32,7 @@ for result in generator.convert_multiple_files(sorted(SOURCE.rglob("*.pyx")), BU
 
 types = {name: f"{field.type.__name__} | None" for name, field in FIELDS.items()}
 keywords = ", ".join(f"{name}: {kind} = None" for name, kind in types.items())
-lines = ["from inspect import Signature", "from ._struct import ConfigStruct"]
-lines += ["SIGNATURE: Signature", "class Members:", "    _struct: ConfigStruct"]
+lines = ["from ._struct import ConfigStruct", "class Members:", "    _struct: ConfigStruct"]
 lines += [f"    def __init__(self, *, {keywords}) -> None: ..."]
 for name, kind in types.items():
     lines += [f"    {name}: {kind}", f'    """{getattr(Config, name).__doc__}"""']

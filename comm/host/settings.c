@@ -23,10 +23,11 @@ static void read_environment(void) {
 ncclResult_t read_settings(const ncclConfig_t *given, Settings *settings) {
     ncclConfig_t config = {.version = UINT_MAX};
     const ConfigField *end = config_fields, *field;
-    for (; end->since <= HOST_VERSION; end++)
+    for (; end < config_fields + CONFIG_FIELD_COUNT && end->since <= HOST_VERSION; end++)
         if (end->kind != TEXT) *(int *)((char *)&config + end->offset) = NCCL_UNSET;
+    size_t known = end < config_fields + CONFIG_FIELD_COUNT ? end->offset : sizeof config;
     if (given) {
-        memcpy(&config, given, given->size < end->offset ? given->size : end->offset);
+        memcpy(&config, given, given->size < known ? given->size : known);
         if (config.magic != NCCL_MAGIC)
             return fail(ncclInvalidArgument, "the config was not set up with "
                                              "NCCL_CONFIG_INITIALIZER: its magic is wrong");

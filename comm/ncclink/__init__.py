@@ -36,6 +36,15 @@ __all__ = [
     "unique_id",
 ]
 
+# Pickles of `effective()`, `library_info()`, `memory_stats()` and `premul_sum` name these modules.
+for _path in (
+    "_config._effective",
+    "_bindings._library",
+    "_lifecycle._pausing",
+    "_calls._premultiplied",
+):
+    _sys.modules[f"ncclink.{_path.partition('.')[2]}"] = _sys.modules[f"ncclink.{_path}"]
+
 if _TYPE_CHECKING:
     from . import cupy, nccl4py, ops, refs, testing, torch  # noqa: F401
 

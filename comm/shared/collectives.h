@@ -44,6 +44,11 @@ typedef struct {
     {#name, function, since, input, output, flow, reduces, OP_##transpose},
 static const Row collectives[] = {COLLECTIVES(AS_ROW)};
 
+#define CHECK_ROW(code, name, function, since, input, output, flow, reduces, transpose) \
+    _Static_assert(!reduces || (!since && _Generic(function, char *: 1, default: 0)), \
+                   #name " reduces, so it needs a function that every NCCL has");
+COLLECTIVES(CHECK_ROW)
+
 static inline bool has_root(const Row *row) { return row->flow == FROM_ROOT || row->flow == TO_ROOT; }
 static inline bool result_grows(const Row *row) { return row->input == ONE && row->output == EACH; }
 static inline bool result_shrinks(const Row *row) { return row->input == EACH && row->output == ONE; }

@@ -20,7 +20,7 @@ typedef enum { FLAG, INTEGER, TEXT } FieldKind;
 #define CONFIG_FIELDS(X) \
   X(blocking, blocking, FLAG, 21403, 0, 1, 1, "NCCL_COMM_BLOCKING", \
     "Whether calls may wait inside NCCL; set it to False so that a timeout, Ctrl-C or `abort` can " \
-    "end any wait, at the cost of slower calls.") \
+    "end the waits of ncclink, at the cost of slower calls.") \
   X(cga_cluster_size, cgaClusterSize, INTEGER, 21701, 0, ANY, 4, "NCCL_CGA_CLUSTER_SIZE", \
     "How many thread blocks a Hopper or newer GPU schedules as one cluster; lower it if NCCL's " \
     "kernels find no room beside your own.") \
@@ -44,7 +44,7 @@ typedef enum { FLAG, INTEGER, TEXT } FieldKind;
     "Whether the network's switches may do reductions; set it on InfiniBand that has SHARP.") \
   X(cta_policy, CTAPolicy, INTEGER, 22703, 0, 3, 0, "NCCL_CTA_POLICY", \
     "How sparing NCCL is with thread blocks; to overlap with computation, pass 1 for as few as " \
-    "it can, or 2 for none wherever the GPU's copy engines can do the work.") \
+    "it can, or 2 (or 3) for none wherever the GPU's copy engines can do the work.") \
   X(shrink_share, shrinkShare, FLAG, 22703, 0, 1, 0, "NCCL_COMM_SHRINK_SHARE_RESOURCES", \
     "Whether the result of `shrink` shares this communicator's buffers and connections; set it to " \
     "save memory when you shrink by plan, and not after a fault.") \
@@ -84,8 +84,8 @@ typedef enum { FLAG, INTEGER, TEXT } FieldKind;
     "Whether NCCL creates endpoints for its Compute Fabric Transport: 1 does, 2 does not, and 3 " \
     "does where it can; set it only for code that asks NCCL for them.") \
   X(nvls_host_mode, nvlsHostMode, INTEGER, 23203, 0, ANY, 0, "", \
-    "Turns off NCCL's use of NVLink switches (NVLS), in part with the flags 1 and 2, or wholly " \
-    "with 2**31 - 1; set it if that feature fails or takes too much memory.")
+    "Turns off NCCL's use of NVLink switches (NVLS): 1 as a transport, 2 in symmetric kernels, 3 " \
+    "in both, and 2**31 - 1 wholly, with no value between; set it if that feature fails or takes too much memory.")
 
 #define AS_MEMBER(name, c_name, kind, ...) kind##_MEMBER c_name;
 typedef struct {

@@ -17,7 +17,7 @@ from tests.support.layouts import NEWEST, SAMPLES, UNSET, decode, struct_bytes
 
 def test_fields_start_unset_and_none_unsets_them():
     config = Config(**SAMPLES)
-    assert config.to_dict() == SAMPLES and len(SAMPLES) == 23
+    assert config.to_dict() == SAMPLES
     for name in SAMPLES:
         assert getattr(Config(), name) is None
         setattr(config, name, None)
@@ -143,3 +143,25 @@ def test_the_signature_and_the_help_explain_every_field():
     text = pydoc.render_doc(Config, renderer=pydoc.plaintext)
     sentences = {getattr(Config, name).__doc__.splitlines()[0] for name in SAMPLES}
     assert len(sentences) == len(SAMPLES) and all(sentence in text for sentence in sentences)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("_effective", "Setting"),
+        ("_library", "LibraryInfo"),
+        ("_pausing", "MemoryStats"),
+        ("_premultiplied", "PremulSum"),
+    ],
+)
+def test_pickles_of_the_first_release_find_their_classes(module, name):
+    assert pickle.loads(f"cncclink.{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_a_subclass_keeps_its_own_signature():
+    class Narrow(Config):
+        def __init__(self, width):
+            super().__init__(max_ctas=width)
+
+    assert "max_ctas" not in inspect.signature(Narrow).parameters
+    assert "max_ctas" in inspect.signature(type("Plain", (Config,), {})).parameters

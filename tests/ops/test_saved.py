@@ -5,6 +5,7 @@ import zipfile
 import pytest
 
 import ncclink
+from ncclink._bindings._tables import COLLECTIVES
 from tests.doubles import ROOT
 from tests.ops.cases import check_gradient, inputs, torch_world
 from tests.support.processes import HOST, LOOPBACK, TIMEOUT, on_ranks
@@ -89,4 +90,4 @@ def test_released_schemas_never_change():
     released = (DATA / "op_schemas.txt").read_text().splitlines()
     names = [line.removeprefix("ncclink::").partition("(")[0] for line in released]
     assert [str(getattr(torch.ops.ncclink, name).default._schema) for name in names] == released
-    assert len(names) == 24
+    assert len(names) == 2 * len(COLLECTIVES)

@@ -6,7 +6,7 @@ from .._base import _adapters, _arguments
 from .._base._errors import UnsupportedError
 from .._bindings import _nccl
 from ._effective import Setting, effective_settings
-from ._members import SIGNATURE, Members
+from ._members import Members
 from ._struct import FIELDS, ConfigStruct, Value
 
 _PICKLE_FORMAT = 1
@@ -22,7 +22,6 @@ class Config(Members):
 
     __module__ = "ncclink"
     __slots__ = ("__weakref__",)
-    __signature__ = SIGNATURE
     __hash__ = None  # type: ignore[assignment]
 
     @staticmethod

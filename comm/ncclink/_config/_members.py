@@ -35,7 +35,7 @@ class Members:
 def _help(field: Field) -> str:
     default = "" if field.default is None else f" NCCL's default is {field.default}."
     variables = " or ".join(f"`{name}`" for name in field.variables)
-    if field.type is int and field.low >= 0:
+    if field.type is int and field.low >= 0 and field.name != "nvls_host_mode":
         highest = "or more" if field.high == INT_MAX else f"to {field.high}"
         default = f" It takes {field.low} {highest}.{default}"
     facts = f"This is `{field.c_name}`, from NCCL {format_version(field.since)}.{default}"
@@ -60,7 +60,14 @@ def _member(field: Field) -> property:
     return property(read, write, doc=_help(field))
 
 
-SIGNATURE = inspect.Signature(
+class _Keywords:
+    """A class's signature, unless a subclass has an `__init__` of its own."""
+
+    def __get__(self, _config: object, cls: type[Members]) -> inspect.Signature | None:
+        return _SIGNATURE if cls.__init__ is Members.__init__ else None
+
+
+_SIGNATURE = inspect.Signature(
     [
         inspect.Parameter(
             name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=field.type | None
@@ -68,5 +75,6 @@ SIGNATURE = inspect.Signature(
         for name, field in FIELDS.items()
     ]
 )
+Members.__signature__ = _Keywords()  # type: ignore[attr-defined]
 for _field in FIELDS.values():
     setattr(Members, _field.name, _member(_field))

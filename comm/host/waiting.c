@@ -99,7 +99,7 @@ static ncclResult_t reason_to_stop(Comm *comm, Condition condition, double waite
     if (fate && condition.needs(comm, condition.context, peer))
         return fail(ncclRemoteError, "peer rank %d %s", peer, fate);
     if (comm->timeout > 0 && waited > comm->timeout)
-        return fail(ncclTimeout, "a peer did not make the matching call within %g s",
+        return fail(ncclTimeout, "a peer did not make the matching call within the timeout of %g s",
                     comm->timeout);
     return ncclSuccess;
 }

@@ -133,7 +133,8 @@ int execute(Arguments *a, Tensor x, Tensor *result) {
     if (x) {
         TRY(read_layout(a->caller, x, &t.layout));
         a->dtype = describe_dtype(t.layout.dtype);
-        a->dimensions = t.layout.dimensions, a->shape = t.layout.sizes;
+        a->dimensions = request.dimensions = t.layout.dimensions;
+        a->shape = request.shape = t.layout.sizes;
     }
     TRY(check_arguments(a, &member, &request.call, thread_failure()));
     if (!x) {

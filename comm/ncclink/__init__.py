@@ -6,7 +6,7 @@ from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._arrays._allocation import empty
-from ._base._errors import ClosedError, Error, LibraryError, NcclError, UnsupportedError
+from ._base._errors import ClosedError, Error, LibraryError, NcclError, StallError, UnsupportedError
 from ._base._paths import get_include, get_library_dir
 from ._bindings._library import library_info
 from ._bindings._nccl import unique_id
@@ -24,6 +24,7 @@ __all__ = [
     "Error",
     "LibraryError",
     "NcclError",
+    "StallError",
     "UnsupportedError",
     "borrow",
     "empty",

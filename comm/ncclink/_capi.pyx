@@ -4,7 +4,7 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
 
-from ._calls._group cimport OpenGroup, current_group
+from ._calls._group cimport OpenGroup, current_group, expose
 from ._handle._handle cimport Handle
 
 from ._base._arguments import show
@@ -36,6 +36,7 @@ cdef int acquire(comm, ncclinkTurn* turn) except -1:
         handle.settle(caller)
         if group is not None:
             group.join(handle, caller)
+        expose(handle)
         previous = 0 if handle.gpu is None else <size_t>handle.gpu.enter()
     except BaseException:
         handle.lock.release()
@@ -75,7 +76,7 @@ cdef int end_turn(ncclinkTurn* turn, void* stream) except -1:
     _, handle, previous = kept
     try:
         if group is not None:
-            return group.add_stream(handle, <size_t>stream)
+            return group.add_stream(handle, "ncclinkRelease", <size_t>stream)
         handle.settle("ncclinkRelease")
         return 0 if handle.gpu is None else handle.work.note(<size_t>stream, None, None)
     finally:

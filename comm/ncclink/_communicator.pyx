@@ -4,9 +4,12 @@ cimport cython
 
 from ._bindings._call cimport OP_RECV, OP_SEND, Operation
 from ._calls._collectives cimport collective, transfer
+from ._calls._group cimport expose
+from ._calls._profiling cimport is_profiling, profiled
 from ._handle._handle cimport Handle
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn, Self, SupportsBytes, TypeAlias, TypeVar
 
 from ._base import _adapters, _arguments
@@ -17,8 +20,12 @@ from ._bindings._tables import COLLECTIVES, Reduction
 from ._calls import _launch
 from ._calls._group import refuse_inside_group
 from ._calls._premultiplied import PremulSum
+from ._handle._history import read_report
+from ._handle._records import PastCall
 from ._lifecycle import _children, _closing, _opening, _pausing
 from ._lifecycle._registration import Registration
+from ._rendezvous._master import at_address
+from ._rendezvous._mpi import MpiMeeting
 from ._rendezvous._store import StoreExchange
 
 
@@ -40,6 +47,13 @@ def wrap(Handle handle not None, bint owns, lender: object = None) -> Communicat
     return comm
 
 
+def view_for_backend(comm: Communicator) -> Communicator:
+    """A torch backend's calls come below autograd, and it tells the profiler of them itself."""
+    cdef Communicator view = wrap(open_handle(comm, "torch.distributed"), False)
+    view.serves_backend = True
+    return view
+
+
 def open_handle(comm: object, str caller) -> Handle:
     """The handle behind a usable communicator."""
     if not isinstance(comm, Communicator):
@@ -56,6 +70,11 @@ def kept_by(comm: object, str caller) -> Any:
         open_handle(comm, caller)
     cdef Handle handle = (<Communicator>comm).handle
     return None if handle is None or handle.is_closed() else handle.kept.get(comm)
+
+
+cdef object run_profiled(Handle handle, str caller, Operation operation, x, out, op, root, stream):
+    with profiled(caller, x):
+        return collective(handle, caller, operation, x, out, op, root, stream, False)
 
 
 @cython.final
@@ -78,7 +97,7 @@ cdef class Communicator:
     cdef object __weakref__
     cdef Handle handle  # None once a borrowed communicator is detached
     cdef object lender
-    cdef bint owns
+    cdef bint owns, serves_backend
     cdef readonly int size
     """The number of ranks."""
     cdef readonly int rank
@@ -88,8 +107,7 @@ cdef class Communicator:
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError(
-            "use Communicator.create, from_store or from_process_group, ncclink.init or "
-            "ncclink.borrow"
+            "use Communicator.create, one of its from_ methods, ncclink.init or ncclink.borrow"
         )
 
     @staticmethod
@@ -108,10 +126,8 @@ cdef class Communicator:
         else:
             _newer.require("create", "ncclCommInitRankScalable")
             uid, start = b"".join(ids), _newer.init_scalable
-        return wrap(
-            _opening.create("create", size, rank, lambda _: uid, config, device, timeout, start),
-            True,
-        )
+        handle = _opening.create("create", size, rank, uid, config, device, timeout, start)
+        return wrap(handle, True)
 
     @staticmethod
     def create_all(
@@ -134,8 +150,7 @@ cdef class Communicator:
         rank = _arguments.integer("join", "rank", rank, 1, size, "new ranks follow the others")
         uid = _arguments.unique_id_bytes("join", uid)
         _newer.require("join", "ncclCommGrow")
-        start = _newer.join
-        handle = _opening.create("join", size, rank, lambda _: uid, config, device, timeout, start)
+        handle = _opening.create("join", size, rank, uid, config, device, timeout, _newer.join)
         return wrap(handle, True)
 
     @staticmethod
@@ -152,6 +167,30 @@ cdef class Communicator:
         size, rank = _arguments.size_and_rank(caller, size, rank)
         exchange = StoreExchange(caller, store, size, rank, name)
         return wrap(_opening.create(caller, size, rank, exchange, config, device, timeout), True)
+
+    @staticmethod
+    def from_address(
+        host: str, port: int, size: int, rank: int, *, name: str = "default", config: object = None,
+        device: object = None, timeout: Timeout = None,
+    ) -> Communicator:
+        """Joins the `size` ranks that meet at `host` and `port`, where rank 0 listens.
+
+        A rank with another `name` is turned away. So is one of another torchrun or Slurm job,
+        unless all pass a `name` of their own.
+        """
+        caller = "from_address"
+        size, rank = _arguments.size_and_rank(caller, size, rank)
+        meeting = at_address(host, port, size, rank, name)
+        return wrap(_opening.create(caller, size, rank, meeting, config, device, timeout), True)
+
+    @staticmethod
+    def from_mpi(
+        mpi_comm: object, *, config: object = None, device: object = None, timeout: Timeout = None
+    ) -> Communicator:
+        """Creates a communicator over the ranks of an mpi4py communicator."""
+        meeting = MpiMeeting(mpi_comm)
+        size, rank = meeting.size, meeting.rank
+        return wrap(_opening.create("from_mpi", size, rank, meeting, config, device, timeout), True)
 
     @staticmethod
     def from_process_group(
@@ -201,7 +240,18 @@ cdef class Communicator:
 
     cdef inline object run(self, Operation operation, x, out, op, root, stream):
         cdef str caller = <str>NAMES[<int>operation]
-        return collective(self.attached(caller), caller, operation, x, out, op, root, stream)
+        cdef Handle handle = self.attached(caller)
+        if is_profiling() and not self.serves_backend:
+            return run_profiled(handle, caller, operation, x, out, op, root, stream)
+        return collective(handle, caller, operation, x, out, op, root, stream, self.serves_backend)
+
+    cdef inline int move(self, Operation operation, x, peer, stream) except -1:
+        cdef str caller = <str>NAMES[<int>operation]
+        cdef Handle handle = self.attached(caller)
+        if is_profiling() and not self.serves_backend:
+            with profiled(caller, x):
+                return transfer(handle, caller, operation, x, peer, stream, False)
+        return transfer(handle, caller, operation, x, peer, stream, self.serves_backend)
 
     @property
     def closed(self) -> bool:
@@ -209,8 +259,19 @@ cdef class Communicator:
         return self.handle is None or self.handle.is_closed()
 
     def unsafe_get_ptr(self) -> int:
-        """Returns the `ncclComm_t`, which is valid until its owner closes it."""
-        return self.open("unsafe_get_ptr").pointer
+        """Returns the `ncclComm_t`, which is valid until its owner closes it.
+
+        Calls through it are not in the history, so a stall no longer blames this rank for lateness.
+        """
+        return expose(self.open("unsafe_get_ptr"))
+
+    def history(self) -> list[PastCall]:
+        """Returns this rank's latest 256 calls, oldest first. It also works after a fault.
+
+        Each has a `number`, `name`, `count`, `dtype`, and a `peer` or `root`.
+        """
+        cdef Handle handle = self.attached("history") if self.handle is None else self.handle
+        return [each.call for each in read_report(handle.history.report(), handle.size).calls]
 
     def all_reduce(
         self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: object = None
@@ -265,18 +326,19 @@ cdef class Communicator:
 
     def send(self, x: object, peer: int, *, stream: object = None) -> None:
         """Sends `x` to rank `peer`. A send to this rank needs its `recv` in the same `group`."""
-        transfer(self.attached("send"), "send", OP_SEND, x, peer, stream)
+        self.move(OP_SEND, x, peer, stream)
 
     def recv(self, out: Array, peer: int, *, stream: object = None) -> Array:
         """Receives into `out` from rank `peer`, and returns it."""
-        transfer(self.attached("recv"), "recv", OP_RECV, out, peer, stream)
+        self.move(OP_RECV, out, peer, stream)
         return out
 
     def barrier(self, *, stream: object = None) -> None:
         """Blocks the host until every rank has called it and this rank's issued work is done."""
         cdef Handle handle = self.open("barrier")
         refuse_inside_group("barrier")
-        _launch.barrier(handle, stream, Deadline("barrier", handle.timeout))
+        with profiled("barrier", None) if is_profiling() else nullcontext():
+            _launch.barrier(handle, stream, Deadline("barrier", handle.timeout))
 
     def synchronize(self, timeout: Timeout = None) -> None:
         """Waits for the work issued on every stream, and raises NCCL's asynchronous error."""

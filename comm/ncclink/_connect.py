@@ -1,38 +1,42 @@
 """`init` and `borrow`: a communicator over a launcher's ranks, or on another library's handle."""
 
-from collections.abc import Callable
-from functools import partial
-
 from ._base import _adapters
 from ._base._arguments import device_index, is_torch_non_member, show
-from ._base._waiting import Deadline, Timeout
+from ._base._waiting import Timeout
 from ._bindings import _devices, _nccl
 from ._communicator import Communicator, open_handle, wrap
 from ._lifecycle import _opening
-from ._rendezvous._launchers import read_launcher, read_master
-from ._rendezvous._master import meet_at_master
+from ._rendezvous import Meeting
+from ._rendezvous._launchers import read_launcher
+from ._rendezvous._master import at_master, torch_world
 from ._rendezvous._store import StoreExchange
 
 
 def init(
     *, store: object = None, config: object = None, device: object = None, timeout: Timeout = None
 ) -> Communicator:
-    """Joins the ranks of torchrun, mpirun or srun. With no launcher there is one rank.
+    """Joins the ranks of torchrun, mpirun or srun, or else those of torch's default group.
 
-    `device` defaults to the local rank's GPU, and becomes the current device. Several ranks need a
-    `store`, or MASTER_ADDR and MASTER_PORT.
+    With neither, there is one rank. `device` defaults to the local rank's GPU, and becomes the
+    current device. Several ranks need a `store`, torch's group, or MASTER_ADDR and MASTER_PORT.
     """
-    size, rank, local_rank = read_launcher()
-    get_id: Callable[[Deadline], bytes]
+    world = torch_world()
+    torchs_store, *in_torch = (
+        (None, 1, 0) if world is None else _adapters.ask("group_members", world)
+    )
+    size, rank, local_rank = read_launcher() or (in_torch[0], in_torch[1], None)
+    meeting: Meeting
     if store is not None:
-        get_id = StoreExchange("init", store, size, rank, "init")
+        meeting = StoreExchange("init", store, size, rank, "init")
     elif size == 1:
-        get_id = lambda _deadline: _nccl.unique_id()  # noqa: E731
+        meeting = lambda _deadline, card: _nccl.unique_id() + card  # noqa: E731
+    elif [size, rank] == in_torch:
+        meeting = StoreExchange("init", torchs_store, size, rank, "init")
     else:
-        get_id = partial(meet_at_master, [], read_master(size), size, rank)
+        meeting = at_master(size, rank)
     if device is None:
         device = _device_for(local_rank, size)
-    handle = _opening.create("init", size, rank, get_id, config, device, timeout)
+    handle = _opening.create("init", size, rank, meeting, config, device, timeout)
     if handle.gpu is not None:
         handle.gpu.make_current()
     return wrap(handle, True)

@@ -1,6 +1,8 @@
 /* What ncclink's Python side needs from the operator library. It is not public. */
 #pragma once
 
+#include <stdint.h>
+
 #include "call.h"
 
 typedef struct Member Member;
@@ -11,6 +13,7 @@ typedef struct {
     Call call;
     const char *caller;
     Tensor send, recv;
+    int64_t dimensions, *shape; /* of the operator's input */
 } Request;
 
 /* This rank's view of a group. */

@@ -25,7 +25,7 @@ typedef enum { FLAG, INTEGER, TEXT } FieldKind;
     "How many thread blocks a Hopper or newer GPU schedules as one cluster; lower it if NCCL's " \
     "kernels find no room beside your own.") \
   X(min_ctas, minCTAs, INTEGER, 21701, 1, ANY, 1, "NCCL_MIN_CTAS", \
-    "The fewest thread blocks (CTAs) that a collective uses; raise it, and set `max_ctas` too, to " \
+    "The fewest thread blocks (CTAs) that a collective uses; raise it to " \
     "spend more of the GPU on bandwidth.") \
   X(max_ctas, maxCTAs, INTEGER, 21701, 1, ANY, 64, "NCCL_MAX_CTAS", \
     "The most thread blocks (CTAs) that a collective uses; lower it, alike on all ranks, to leave " \

@@ -22,6 +22,11 @@ def filled(nccl, values):
     return array, view
 
 
+def in_a_group(call, *arrays, op):
+    with ncclink.group():
+        call(*arrays, op=op)
+
+
 def assert_scales(nccl, reduce, factor, counts=COUNTS):
     for count in counts:
         values = np.arange(1, count + 1, dtype="f")
@@ -39,8 +44,7 @@ def test_one_rank_averages_and_scales_every_element(nccl, version):
         with nccl.create(1, blocking=blocking) as comm:
             for call in (comm.all_reduce, partial(comm.reduce, root=0)):
                 assert_scales(nccl, partial(call, op=op), factor)
-            with ncclink.group():
-                assert_scales(nccl, partial(comm.reduce_scatter, op=op), factor, COUNTS[1:])
+            assert_scales(nccl, partial(in_a_group, comm.reduce_scatter, op=op), factor, COUNTS[1:])
             x, result = filled(nccl, np.ones(4097))
             nccl.clear()
             comm.all_reduce(x, op=op)

@@ -29,7 +29,7 @@ def test_the_group_is_closed_after_an_exception(nccl):
         with pytest.raises(ncclink.NcclError, match="send"), ncclink.group():
             comm.send(nccl.cuda.array(), 1)
         nccl.fail_next("GroupEnd")
-        with pytest.raises(ncclink.NcclError, match="group"), ncclink.group():
+        with pytest.raises(ncclink.NcclError, match=r"^send: .*GroupEnd"), ncclink.group():
             comm.send(nccl.cuda.array(), 1)
         assert len(nccl.calls("GroupStart")) == len(nccl.calls("GroupEnd")) == 3
         in_thread(comm.all_reduce, nccl.cuda.array()).result(20)

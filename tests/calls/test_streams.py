@@ -138,8 +138,9 @@ def test_torch_does_not_reuse_memory_that_another_stream_still_needs(nccl):
         nccl.peer_dead = True
         for stream, held in [(torch.cuda.Stream(), False), (foreign, True)]:
             x = torch.empty(1024, device="cuda")
-            address, watcher = x.data_ptr(), weakref.ref(x)
+            address, watcher = x.data_ptr(), weakref.ref(x.untyped_storage())
             comm.all_reduce(x, stream=stream)
+            x.data = torch.empty(0, device="cuda")
             del x
             assert (watcher() is not None) == held  # record_stream needs no reference
             assert torch.empty(1024, device="cuda").data_ptr() != address

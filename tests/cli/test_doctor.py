@@ -176,6 +176,27 @@ def test_a_file_as_editors_and_shells_write_it_is_explained(tmp_path, monkeypatc
     }
 
 
+def test_values_that_nccl_misreads_are_named(tmp_path, monkeypatch):
+    lines = [
+        "NCCL_P2P_DISABLE=true",
+        'NCCL_IB_DISABLE="1"',
+        "NCCL_MAX_CTAS=010",
+        "NCCL_BUFFSIZE=4M",
+    ]
+    lines += ["NCCL_SHM_DISABLE=false", "NCCL_MIN_CTAS=0x4", "NCCL_CTA_POLICY=ZERO"]
+    lines += ["NCCL_P2P_LEVEL=NVL", "NCCLINK_CHECK=true", "NCCL_BLOCKING_WAIT=true"]
+    (tmp_path / "file").write_text("\n".join(lines))
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "file"))
+    rows = _variables.review(23007, set())
+    assert {row["name"]: row["read_as"] for row in rows if "read_as" in row} == {
+        "NCCL_P2P_DISABLE": 0,
+        "NCCL_IB_DISABLE": 0,
+        "NCCL_MAX_CTAS": 8,
+        "NCCL_BUFFSIZE": 4,
+    }
+    assert [kind for kind, _, _ in _problems._variables({"variables": rows})] == ["misread"] * 4
+
+
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_the_check_takes_the_path_for_gpus_where_there_are_any(broken_packages, gpus):
     env = doubles.cuda_environment() | {"NCCLINK_LIBRARY": doubles.disguised_host_library()}

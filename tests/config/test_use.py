@@ -59,7 +59,6 @@ def test_a_value_newer_than_its_field_is_refused(nccl):
 def test_a_config_that_nccl_would_reject_never_reaches_init_or_split(nccl):
     with nccl.create() as comm:
         for fields, message in [
-            ({"min_ctas": 2}, "min_ctas=2 needs max_ctas"),
             ({"min_ctas": 3, "max_ctas": 2}, "min_ctas=3 is above max_ctas=2"),
             ({"num_rma_ctx": 2**31 - 1}, "num_rma_ctx=2147483647"),
         ]:
@@ -110,3 +109,12 @@ def test_a_communicator_that_the_environment_made_nonblocking_is_polled(nccl):
     with comm:
         comm.all_reduce(nccl.cuda.array())
         assert nccl.names()[-1] == "launch"
+
+
+@pytest.mark.parametrize(("version", "most"), [(22304, 32), (23007, 64)])
+@on_unkind()
+def test_a_minimum_alone_is_sent_with_nccls_own_maximum(nccl, version, most):
+    config = Config(min_ctas=4)
+    ncclink.Communicator.create(1, 0, ncclink.unique_id(), config=config).close()
+    assert decode(nccl.calls("Init")[-1].config) == {"min_ctas": 4, "max_ctas": most}
+    assert config.to_dict() == {"min_ctas": 4}

@@ -66,8 +66,8 @@ def test_cupy_configs_are_viewed_live_and_made_from_ours(nccl):
     assert decode(nccl.calls("Init")[-1].config[:44]) == fields == Config.view(made).to_dict()
     with pytest.raises(ncclink.UnsupportedError, match="max_p2p_peers needs .* 2.30.3"):
         ncclink.cupy.as_config(Config(max_p2p_peers=2))
-    with pytest.raises(ValueError, match="min_ctas=2 needs max_ctas"):
-        ncclink.cupy.as_config(Config(min_ctas=2))
+    with pytest.raises(ValueError, match="min_ctas=2 is above max_ctas=1"):
+        ncclink.cupy.as_config(Config(min_ctas=2, max_ctas=1))
 
 
 @on_unkind()

@@ -163,3 +163,27 @@ def test_every_method_of_this_cupy_is_covered(comm):
         *("all_reduce", "reduce", "broadcast", "reduce_scatter", "all_gather", "send", "recv"),
         *("send_recv", "scatter", "gather", "all_to_all", "barrier", "stop"),
     }, "check whether the new method uses CuPy's groups or its store"
+
+
+@on_ranks(2, ENGINES)
+def test_the_backend_checks_its_arrays_against_each_other(comm, arrays):
+    sys.modules["mpi4py"] = None
+    import cupy
+
+    backend, on = ncclink.cupy.as_backend(comm), {"stream": cupy.cuda.Stream.null}
+    x, out = Buffer(arrays, [[1, 2], [3, 4]]), Buffer(arrays, [[0, 0], [0, 0]])
+    flat, peer = x.array.reshape(4), 1 - comm.rank
+    for error, message, call, arguments in [
+        (ValueError, "C order", backend.all_reduce, (x.array.T, out.array)),
+        (ValueError, "C order", backend.send_recv, (x.array, out.array.T, peer)),
+        (ValueError, "C order", backend.all_gather, (x.array[0], out.array.T, 2)),
+        (TypeError, "types", backend.all_reduce, (x.array, out.array.view("i"))),
+        (ValueError, "larger", backend.all_reduce, (x.array, out.array[0])),
+        (ValueError, "larger", backend.reduce_scatter, (x.array, out.array, 4)),
+        (ValueError, "overlap", backend.all_reduce, (flat[:3], flat[1:])),
+        (ValueError, "overlap", backend.send_recv, (x.array, x.array, peer)),
+    ]:
+        with pytest.raises(error, match=message):
+            call(*arguments, **on)
+    backend.all_reduce(x.array.T, out.array.T, **on)
+    assert out.values() == [[2, 4], [6, 8]]

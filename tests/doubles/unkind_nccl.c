@@ -46,7 +46,7 @@ struct ncclComm {
     int link_dangles;
     void *stuck;               /* an event behind work that waits for a dead peer */
     int has_launch;
-    float factors[8];
+    float factors[256];
     void *stream;
     ncclComm_t *slot, child;
 };

@@ -120,6 +120,7 @@ int ncclCommWindowDeregister(ncclComm_t comm) { return deregister("WindowDeregis
 
 int ncclRedOpCreatePreMulSum(int *op, void *scalar, int type, int on_host, ncclComm_t comm) {
     BEGIN("RedOpCreate", 0, comm, on_host);
+    forbid(comm->reductions == 256, "RedOpCreate", "too many reductions for this stand-in");
     if (type == ncclFloat32) comm->factors[comm->reductions] = *(float *)scalar;
     return *op = FIRST_OP + comm->reductions++, ncclSuccess;
 }

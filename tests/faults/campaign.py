@@ -1,7 +1,8 @@
 """Kills, stops or delays a random rank at a random point. `python -m tests.faults.campaign 200`
 
 Every survivor must get an error by its deadline or finish, and a result must be right. After an
-error in a communicator that exists, it shrinks the victim away and sums again.
+error in a communicator that exists, it shrinks the victim away and sums again. As many runs of
+`stalls` follow, in which the survivors must find out by themselves who that is.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import numpy as np
 
 import ncclink
 from tests.doubles.control import Unkind
+from tests.faults import stalls
 from tests.support.processes import on_unkind_library
 
 LIMIT, SLACK, PATIENCE = 1.0, 4.0, 10.0  # seconds: a call's timeout, lateness allowed, a shrink's
@@ -212,6 +214,11 @@ def main():
         outcomes = run_campaign(engine, runs)
         counts = collections.Counter(each for outcome in outcomes.values() for each in outcome)
         print(f"{engine}: {len(outcomes)} of {runs} runs passed; survivors: {dict(counts)}")
+        with ThreadPoolExecutor(4) as pool:
+            parts = pool.map(
+                partial(stalls.run_seeds, engine), [range(i, runs, 4) for i in range(4)]
+            )
+        print(f"{engine}: every survivor named the victim in {sum(map(len, parts))} of {runs} runs")
 
 
 if __name__ == "__main__":

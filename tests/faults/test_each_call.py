@@ -29,7 +29,7 @@ def program(nccl, comms, blocking):
     comm.all_gather(x, out), comm.reduce_scatter(out, x), comm.all_to_all(out, nccl.cuda.array(8))
     comm.gather(x, out, root=0), comm.scatter(out, x, root=0)
     with ncclink.group():
-        comm.send(x, 1), other.recv(x, 1)
+        comm.send(x, 1), other.recv(nccl.cuda.array(), 1)
         comm.all_reduce(out, op=ncclink.premul_sum(2))
     comm.barrier()
     memory = ncclink.empty(4)

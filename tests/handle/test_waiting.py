@@ -83,7 +83,7 @@ def test_a_dead_peer_that_nccl_never_reports_ends_in_a_timeout(nccl, blocking, w
     comm = nccl.create(blocking=blocking)
     nccl.peer_dead = True
     comm.all_reduce(nccl.cuda.array())
-    with pytest.raises(TimeoutError, match=f"{wait}: timed out after 0.1 s.*peer may have died"):
+    with pytest.raises(TimeoutError, match=f"(?s){wait}: timed out after 0.1 s.*peer may have"):
         getattr(comm, wait)(timeout=0.1)
     assert_only_abort_is_left(nccl, comm)
 

@@ -123,8 +123,8 @@ def test_bad_arguments_never_reach_nccl(nccl):
             (TypeError, "abort must be", lambda: comm.shrink(0, abort="no")),
             (
                 ValueError,
-                "needs max_ctas",
-                lambda: comm.shrink(0, config=ncclink.Config(min_ctas=2)),
+                "above max_ctas",
+                lambda: comm.shrink(0, config=ncclink.Config(min_ctas=2, max_ctas=1)),
             ),
             (ValueError, "pass the new total", lambda: comm.grow(3)),
             (ValueError, "call grow_id", lambda: alone.grow(2)),

@@ -1,8 +1,11 @@
 """Threads and signals for tests of waiting."""
 
 import contextlib
+import itertools
+import opcode
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import Future
@@ -37,6 +40,30 @@ def raises_on_ctrl_c(delay=0.3):
     with pytest.raises(KeyboardInterrupt):
         yield
     assert time.monotonic() - sent[0] < 2
+
+
+@contextlib.contextmanager
+def ctrl_c_at(point, *packages):
+    """Raises at one of the places in these packages where Python could run a signal's handler."""
+    points, has_called = itertools.count(), {}
+
+    def trace(frame, event, _argument):
+        if not frame.f_globals["__name__"].startswith(packages):
+            return None
+        frame.f_trace_opcodes = True
+        is_place = event == "call" or (event == "opcode" and has_called.get(frame))
+        if event != "line":
+            name = opcode.opname[frame.f_code.co_code[frame.f_lasti]]
+            has_called[frame] = event == "opcode" and name in ("CALL", "CALL_KW")
+        if is_place and next(points) == point:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
 
 
 def await_file(path):

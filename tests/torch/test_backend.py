@@ -215,15 +215,16 @@ def test_what_it_cannot_do_raises_by_name_and_leaves_the_group_usable(comm):
         with ncclink.group():
             dist.all_reduce(x, group=group)
 
-    tagged_batch = [
-        dist.P2POp(dist.isend, x, peer, group),
-        dist.P2POp(dist.irecv, x, peer, group, tag=1),
-    ]
+    one_buffer = [dist.P2POp(dist.isend, x, peer, group), dist.P2POp(dist.irecv, x, peer, group)]
+    y = torch.ones(3)
     for call, error, message in [
         (lambda: dist.all_reduce(x.int(), dist.ReduceOp.BOR, group), unsupported, "ReduceOp.BOR"),
         (lambda: dist.recv(x, group=group), unsupported, "any source"),
-        (lambda: dist.send(x, peer, group, tag=3), unsupported, "tag=3"),
-        (lambda: dist.batch_isend_irecv(tagged_batch), unsupported, "tag=1"),
+        (lambda: dist.batch_isend_irecv(one_buffer), ValueError, "overlap"),
+        (lambda: dist.all_to_all([y[:2], y[1:]], [x, x], group), ValueError, "overlap"),
+        (lambda: dist.all_to_all([x, y[:2]], [y[:2], x], group), ValueError, "overlap"),
+        (lambda: dist.all_gather([y[:2], y[:2]], x, group), ValueError, "overlap"),
+        (lambda: dist.all_to_all([y[::2], y[::2]], [x, x], group), ValueError, "overlap"),
         (lambda: group.monitored_barrier(), unsupported, "monitored_barrier"),
         (lambda: group.split_group([0]), unsupported, "split_group"),
         (lambda: dist.ProcessGroup.split_group(group, [0]), unsupported, "split_group"),
@@ -254,7 +255,7 @@ def test_on_nccl_the_backend_takes_only_gpus_and_a_new_torch_mixes_it_with_gloo(
     assert dist.group.WORLD._device_types == [torch.device("cuda")]
     if torch.__version__ < "2.16":
         with pytest.raises(ncclink.UnsupportedError, match="share a group"):
-            dist.new_group(backend="cpu:gloo,cuda:ncclink")
+            dist.new_group(backend="cuda:ncclink,cpu:gloo")
     else:
         mixed = dist.new_group(backend="cpu:gloo,cuda:ncclink")
         for x in (torch.ones(1), arrays.put([1.0])):
@@ -357,7 +358,7 @@ def test_tensors_are_kept_when_the_work_and_its_group_are_dropped_without_a_wait
 
     with nccl.create() as comm:
         group, x = ncclink.torch.as_process_group(comm), torch.empty(4, device="cuda")
-        watcher, nccl.peer_dead = weakref.ref(x), True
+        watcher, nccl.peer_dead = weakref.ref(x.untyped_storage()), True
         dist.all_reduce(x, group=group, async_op=True)
         dist.destroy_process_group(group)
         del x, group

@@ -28,6 +28,13 @@ COSTS = {
     "_are_functorch_transforms_active": "",
     "_current_level": "",
     "_op": "",
+    "_is_profiler_enabled": "",
+    "_create_work_from_future": "",
+    "_profiler": "",
+    "_RecordFunctionFast": "",
+    "_autograd": "",
+    "_record_function_with_args_enter": "",
+    "_record_function_with_args_exit": "",
     "_dynamo": "",
     "_FrameAction": "",
     "_FrameExecStrategy": "",
@@ -63,7 +70,7 @@ COSTS = {
     "_get_current_rpc_agent": "rpc",
     "unsafe_get_ptr": "config borrow",
     "_comm_ptr": "[borrow]",
-    "_timeout": "borrow",
+    "_timeout": "borrow [backend]",
     "_cuda_hasPrimaryContext": "[borrow]",
     "_device_types": "borrow group [backend]",
     "_get_backend": "borrow group batch [backend]",
@@ -73,14 +80,14 @@ COSTS = {
     "_start_coalescing": "batch",
     "_end_coalescing": "batch",
     "_new_process_group_helper": "[backend]",
-    "p2p_op_list": "[backend] [lend]",
+    "p2p_op_list": "backend lend",
     "get_rank": "lend",
     "from_group": "lend",
     "_distributed_c10d": "lend [backend]",
     "_register_process_group": "lend",
     "_set_group_name": "lend",
-    "_set_default_backend": "[lend]",
-    "_register_backend": "[lend]",
+    "_set_default_backend": "[lend] [backend]",
+    "_register_backend": "[lend] [backend]",
     "pg_to_tag": "lend",
 }
 
@@ -100,7 +107,9 @@ def features():
         assert torch.autograd.grad(function(leaf).sum(), leaf)[0].tolist() == [2, 2]
 
     def call():
-        assert comm.all_gather(x).tolist() == [1, 1]
+        assert comm.all_gather(x).tolist() == comm.all_reduce(x).tolist() == [1, 1]
+        with mock.patch.object(torch.autograd.profiler, "_is_profiler_enabled", True):
+            assert comm.all_reduce(x).tolist() == [1, 1]
 
     def op():
         assert doubled(x).tolist() == [2, 2] and ncclink.ops.barrier(comm) is None
@@ -229,7 +238,7 @@ def private_attributes(path):
 
 def test_private_parts_of_torch_are_used_in_compat_alone_and_each_is_listed():
     used = set().union(*map(private_attributes, COMPAT.glob("*.py")))
-    assert "_get_backend" in used and used - {"_C"} <= COSTS.keys()
+    assert "_get_backend" in used and used - {"_C", "_replace"} <= COSTS.keys()
     for folder in (COMPAT.parent, COMPAT.parents[1] / "ops"):
         assert {path.name: private_attributes(path) for path in folder.glob("*.py")} == {
             path.name: set() for path in folder.glob("*.py")

@@ -52,8 +52,8 @@ def test_a_field_that_torchs_struct_lacks_is_refused():
             ncclink.torch.as_options(Config(nvls_host_mode=1))
     else:  # it has every field that we know
         assert Config.view(ncclink.torch.as_options(Config(nvls_host_mode=1))).nvls_host_mode == 1
-    with pytest.raises(ValueError, match="min_ctas=2 needs max_ctas"):
-        ncclink.torch.as_options(Config(min_ctas=2))
+    with pytest.raises(ValueError, match="min_ctas=2 is above max_ctas=1"):
+        ncclink.torch.as_options(Config(min_ctas=2, max_ctas=1))
 
 
 @on_unkind()

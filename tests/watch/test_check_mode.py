@@ -111,3 +111,20 @@ def test_when_it_is_off_nccl_sees_no_other_call(nccl, setting):
         nccl.clear()
         comm.all_reduce(nccl.cuda.array())
         assert nccl.names() == ["AllReduce", "launch"]
+
+
+@on_ranks(2, [HOST], env={"NCCLINK_CHECK": "1"})
+def test_shapes_must_agree_unless_one_is_flat(comm):
+    import torch
+
+    def transfer(x):
+        comm.send(x, 1) if comm.rank == 0 else comm.recv(x, 0)
+
+    long = (2,) * 12
+    for call in (comm.all_reduce, transfer, lambda x: ncclink.ops.all_gather(x, comm)):
+        with pytest.raises(ValueError, match=r"(?s)shape=\(2, 3\).*shape=\(3, 2\)"):
+            call(torch.ones([(2, 3), (3, 2)][comm.rank]))
+        with pytest.raises(ValueError, match="disagree"):
+            call(torch.ones([(*long, 3, 2), (*long, 2, 3)][comm.rank]))
+        for shapes in [(2, 3), (6,)], [(2, 3), (1, 2, 3)], [long, (1, 1, *long)]:
+            call(torch.ones(shapes[comm.rank]))

@@ -27,6 +27,7 @@ from ._kind cimport (
     STRIDED,
     Array,
     ArrayKind,
+    Resizable,
 )
 
 from collections.abc import Callable
@@ -104,6 +105,8 @@ cdef class TensorKind(ArrayKind):
     cdef StableGetters get
     cdef const DType* types[TORCH_TYPES]  # by torch's code, as far as we have seen them
     cdef Predicate is_neg, is_conj, requires_grad
+    cdef void** (*version_counter)(void*) noexcept
+    cdef void (*bump_version)(void*) noexcept
     cdef int (*current_cuda_stream)(int32_t, size_t*) noexcept
 
     def __init__(
@@ -124,6 +127,8 @@ cdef class TensorKind(ArrayKind):
             self.is_neg = <Predicate><size_t>shortcuts.is_neg
             self.is_conj = <Predicate><size_t>shortcuts.is_conj
             self.requires_grad = <Predicate><size_t>shortcuts.requires_grad
+            self.version_counter = <void** (*)(void*) noexcept><size_t>shortcuts.version_counter
+            self.bump_version = <void (*)(void*) noexcept><size_t>shortcuts.bump_version
             self.current_cuda_stream = (
                 <int (*)(int32_t, size_t*) noexcept><size_t>shortcuts.current_cuda_stream
             )
@@ -206,6 +211,21 @@ cdef class TensorKind(ArrayKind):
         x.record_stream(recordable)
         return 0
 
+    cdef object keeper(self, x, bint is_put_off):
+        storage = x.untyped_storage()  # `x.data = y` takes the memory from the tensor itself
+        if not is_put_off:
+            return storage
+        cdef Resizable resizable = Resizable.__new__(Resizable)
+        resizable.storage = storage
+        return resizable
+
+    cdef int note_written(self, x) except -1:
+        if self.bump_version == NULL:
+            self.note_overwritten([x])
+        elif self.version_counter(self.member(x))[0] != NULL:  # an inference tensor has none
+            self.bump_version(self.member(x))
+        return 0
+
     def recordable(self, stream: object, pointer: int, device: int) -> object:
         """The stream in the form that `record_stream` takes, or None."""
         raise NotImplementedError
@@ -258,7 +278,7 @@ cdef class ImmutableKind(CapsuleKind):
     def capsule_of(self, x: Any) -> object:
         return x.__dlpack__()  # with no stream named, the library finishes computing it first
 
-    def keeper(self, x: Any) -> object:
+    cdef object keeper(self, x, bint is_put_off):
         return self.export(x)  # JAX can delete or donate an array that is merely referred to
 
     def empty(self, x: Any, shape: tuple[int, ...]) -> Any:

@@ -23,8 +23,13 @@ cdef struct Array:
     bint read_only
     bint is_written  # by the call at hand
 
+cdef class Resizable:
+    cdef object storage
+
 cdef class ArrayKind:
     cdef int read(self, x, Array* array) except -1
     cdef int needs_grad(self, x) except -1
     cdef int own_stream(self, x, Array* array, size_t* stream) except -1
     cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1
+    cdef object keeper(self, x, bint is_put_off)
+    cdef int note_written(self, x) except -1

@@ -7,6 +7,13 @@ class Unreadable(Exception):
     """An array cannot describe itself. The message goes on from the argument's name."""
 
 
+cdef class Resizable:
+    """Keeps a storage, whose memory can still be moved."""
+
+    def place(self) -> tuple[int, int]:
+        return self.storage.data_ptr(), self.storage.nbytes()
+
+
 cdef class ArrayKind:
     """The C methods serve every call. Adapters override the Python ones, which serve few."""
 
@@ -31,16 +38,19 @@ cdef class ArrayKind:
         """Whether we must keep `x` alive for work on a stream that the caller chose."""
         return 1  # cheaper than asking whether that stream is the array's own
 
+    cdef object keeper(self, x, bint is_put_off):
+        """What must be held for its memory to stay. `is_put_off` if the call does not start now."""
+        return x
+
+    cdef int note_written(self, x) except -1:
+        return 0
+
     def current_stream(self, x: Any, device: int) -> int | None:
         return None
 
     def stream_object(self, device: int) -> object:
         """The library's object for its current stream, if it has one."""
         return None
-
-    def keeper(self, x: Any) -> object:
-        """For a read-only array: what must be held for its memory to stay as it is."""
-        return x
 
     def shape(self, x: Any) -> tuple[int, ...]:
         return tuple(x.shape)

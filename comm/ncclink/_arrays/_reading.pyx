@@ -52,7 +52,7 @@ cdef ArrayKind read_array(str caller, str name, x, Use use, int device, Array* a
         kind.read(x, array)
     except Unreadable as problem:
         raise ValueError(f"{caller}: {name} {problem}") from problem.__cause__
-    array.is_written = use == OUTPUT
+    array.is_written = use >= OUTPUT
     if array.dtype == NULL:
         raise TypeError(
             f"{caller}: {name} has the type {kind.type_name(x)}, which NCCL cannot carry; convert "
@@ -71,13 +71,13 @@ cdef ArrayKind read_array(str caller, str name, x, Use use, int device, Array* a
             f"{caller}: {name} is at {<size_t>array.data:#x}, which is not aligned for "
             f"{array.dtype.name.decode()}; pass a copy"
         )
-    if use == OUTPUT:
+    if use >= OUTPUT:
         if array.read_only:
             raise ValueError(
                 f"{caller}: {name} is read-only, but the result goes there; pass a writable array"
                 + (", as out= if need be" if name == "x" else "")
             )
-        if kind.needs_grad(x):
+        if use == OUTPUT and kind.needs_grad(x):
             raise ValueError(
                 f"{caller}: {name} requires grad, and autograd would not see it being overwritten; "
                 f"use ncclink.ops for gradients, or pass {name}.detach() or use torch.no_grad()"
@@ -104,7 +104,7 @@ cdef str describe_misplacement(int home, int device):
 
 
 cdef str describe_flaw(str name, x, ArrayKind kind, Use use, Array* array):
-    copy_back = " and copy the result back" if use == OUTPUT else ""
+    copy_back = " and copy the result back" if use >= OUTPUT else ""
     if array.flaw == STRIDED:
         return (
             f"is not contiguous (shape {kind.shape(x)}, strides {kind.strides(x)}); pass "

@@ -49,6 +49,27 @@ class LibraryError(Error):
     __module__ = "ncclink"
 
 
+class StallError(TimeoutError, Error):
+    """A call did not finish in time. The message says what is known about each rank at fault.
+
+    `call` is the name of this rank's call. `missing` is the ranks that hold it up, ready for
+    `shrink`. It is empty if no rank can be blamed, and None if the others cannot be asked.
+    """
+
+    __module__ = "ncclink"
+    call: str | None = None
+    missing: tuple[int, ...] | None = None
+
+
+class LostPeerError(StallError, NcclError):
+    """NCCL itself noticed that a peer is gone or disagrees, before any timeout."""
+
+
+def is_unexplained(error: BaseException) -> bool:
+    """Whether it came from a deadline or from outside, so that NCCL may still be running."""
+    return not isinstance(error, Error) or type(error) is StallError
+
+
 class MismatchError(Error, ValueError):
     """NCCLINK_CHECK found that the ranks made different calls."""
 

@@ -58,11 +58,13 @@ def _seconds(caller: str, timeout: object) -> float:
     return float(timeout)
 
 
-def start_thread(body: Callable[[], object]) -> threading.Thread | None:
+def start_thread(
+    body: Callable[[], object], name: str = "ncclink-helper"
+) -> threading.Thread | None:
     """Starts a thread that never delays exit. Returns None once Python refuses new threads."""
     if sys.is_finalizing():
         return None
-    thread = threading.Thread(target=body, name="ncclink-helper", daemon=True)
+    thread = threading.Thread(target=body, name=name, daemon=True)
     try:
         thread.start()
     except RuntimeError:

@@ -1,7 +1,8 @@
 # What Cython uses of the headers in `comm/shared`.
 cdef extern from "call.h" nogil:
     ctypedef enum Operation:
-        OP_SEND, OP_RECV, OP_BARRIER, OP_ALL_REDUCE, OP_ALL_GATHER, OP_BROADCAST, OPERATIONS
+        OP_SEND, OP_RECV, OP_SEND_RECV, OP_BARRIER, OP_ALL_REDUCE, OP_ALL_GATHER, OP_BROADCAST
+        OPERATIONS
     ctypedef enum Blocks:
         NONE, ONE, EACH
     ctypedef enum Flow:

@@ -1,3 +1,5 @@
+from libc.stdint cimport int64_t
+
 from ._call cimport Call, Failure
 
 
@@ -7,6 +9,8 @@ cdef extern from "bridge.h" nogil:
         Call call
         const char* caller
         Tensor send, recv
+        int64_t dimensions
+        int64_t* shape
     ctypedef struct Member:
         int size, rank, device
         bint takes_host

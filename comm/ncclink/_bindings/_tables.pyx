@@ -58,6 +58,7 @@ cdef object describe(int code):
 BY_CODE: Final[list[Collective]] = [describe(code) for code in range(OPERATIONS)]
 COLLECTIVES: Final[dict[str, Collective]] = {each.name: each for each in BY_CODE}
 TYPE_NAMES: Final[list[str]] = [dtypes[code].name.decode() for code in range(ncclNumTypes)]
+TYPE_SIZES: Final[list[int]] = [dtypes[code].itemsize for code in range(ncclNumTypes)]
 REDUCTIONS: Final[list[str]] = [reductions[code].decode() for code in range(ncclNumOps)]
 Reduction: TypeAlias = Literal["sum", "prod", "max", "min", "avg"]  # the same, for type checkers
 

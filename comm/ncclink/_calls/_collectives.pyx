@@ -1,12 +1,13 @@
 """From arrays to a `Call`: the rules for sizes, results, overlap, reductions and streams."""
 
 from .._arrays._kind cimport COMPLETE, HOST, ROWS_UNREAD, Array, ArrayKind
-from .._arrays._reading cimport INPUT, OUTPUT, SHAPE_ONLY, Use, read_array
+from .._arrays._reading cimport INPUT, OUTPUT, OUTPUT_BELOW_AUTOGRAD, SHAPE_ONLY, Use, read_array
 from .._bindings._call cimport (
     COMPLEX,
     EACH,
     NUMBER,
     ONE,
+    OP_BROADCAST,
     OP_SEND,
     Call,
     DType,
@@ -24,6 +25,8 @@ from .._bindings._call cimport (
     writes_output,
 )
 from .._bindings._cuda cimport LEGACY_STREAM, is_capturing
+from ._claims cimport check_overlap
+from ._group cimport open_groups
 from ._launch cimport check_float8_reduction, check_peer, launch, launch_premultiplied, read_rank
 from ._streams cimport learn_stream, read_stream
 
@@ -35,8 +38,14 @@ cdef dict REDUCTION_CODES = {name: code for code, name in enumerate(REDUCTIONS)}
 cdef object SUM_NAME = "sum"
 
 
-cdef object collective(Handle handle, str caller, Operation operation, x, out, op, root, stream):
-    """`op` is None where the collective has none, and `root` is 0."""
+cdef object collective(
+    Handle handle, str caller, Operation operation, x, out, op, root, stream, bint below_autograd
+):
+    """`op` is None where the collective has none, and `root` is 0.
+
+    A torch backend works `below_autograd`, which then learns nothing of what is written.
+    """
+    cdef Use output = OUTPUT_BELOW_AUTOGRAD if below_autograd else OUTPUT
     cdef Call call
     cdef Array source, target
     cdef ArrayKind source_kind = None, target_kind = None
@@ -49,7 +58,7 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
     cdef bint receives = writes_output(row, call.root == handle.rank)
     cdef bint in_place = (out is None or out is x) and row.input == ONE and row.output == ONE
     cdef bint allocates = out is None and receives and not in_place
-    cdef Use use = OUTPUT if in_place else INPUT if sends else SHAPE_ONLY
+    cdef Use use = output if in_place else INPUT if sends else SHAPE_ONLY
 
     # Arrays that only the root writes are checked everywhere, so that all ranks raise together.
     if x is not None or sends or out is None:
@@ -62,13 +71,11 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
         if allocates:
             out = allocate(caller, x, source_kind, ranks, joins, cuts)
         if out is not None:
-            target_kind = read_array(caller, "out", out, OUTPUT, handle.device, &target)
+            target_kind = read_array(caller, "out", out, output, handle.device, &target)
             if source_kind is None:
                 source = target
                 source.size *= ranks if cuts else 1
             check_match(caller, &source, &target, ranks, joins, cuts)
-            if sends and receives:
-                check_overlap(caller, row, &source, &target, handle.rank)
 
     call.send = source.data if sends else target.data
     call.recv = target.data if receives else source.data
@@ -76,6 +83,8 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
     call.count = source.size * source.dtype.parts
     if row.input == EACH:
         call.count //= ranks
+    if sends and receives and not in_place:
+        check_overlap(caller, &call, handle.size, handle.rank)
     call.op = ncclSum
     factor = None
     if row.reduces:
@@ -87,6 +96,7 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
                     raise ValueError(f"{caller}: the scalar lies in the result; pass a copy of it")
         read_reduction(handle, caller, op, source.dtype, &call)
 
+    shape = None if handle.compare is None or source_kind is None else source_kind.shape(x)
     if not (sends or in_place):
         source_kind = None
     if not receives:
@@ -94,33 +104,44 @@ cdef object collective(Handle handle, str caller, Operation operation, x, out, o
     cdef bint hold = choose_stream(
         handle, caller, &call, stream, x, source_kind, &source, out, target_kind, &target
     )
-    if source_kind is not None and source.read_only:
-        x = source_kind.keeper(x)
     if allocates and stream is not None:
         wait_for_allocation(handle, call.stream, out, target_kind, &target)
+    elif receives and not (allocates or below_autograd):
+        if not (operation == OP_BROADCAST and sends and call.send == call.recv):
+            (source_kind if in_place else target_kind).note_written(out)
+    x_owner = owner_of(x, source_kind, &source, hold)
+    out_owner = x_owner if in_place else owner_of(out, target_kind, &target, hold)
     if factor is None:
-        launch(handle, caller, &call, x, out, hold)
+        launch(handle, caller, &call, x_owner, out_owner, hold, shape)
     else:
-        launch_premultiplied(handle, caller, &call, x, out, hold, factor)
+        launch_premultiplied(handle, caller, &call, x_owner, out_owner, hold, shape, factor)
     return out if receives else None
 
 
-cdef int transfer(Handle handle, str caller, Operation operation, x, peer, stream) except -1:
+cdef inline object owner_of(x, ArrayKind kind, Array* array, bint hold):
+    if kind is None or not (hold or open_groups or array.read_only):
+        return x
+    return kind.keeper(x, open_groups > 0)
+
+
+cdef int transfer(
+    Handle handle, str caller, Operation operation, x, peer, stream, bint below_autograd
+) except -1:
     cdef Call call
     cdef Array array
     cdef bint sends = operation == OP_SEND
-    cdef ArrayKind kind = read_array(
-        caller, "x" if sends else "out", x, INPUT if sends else OUTPUT, handle.device, &array
-    )
+    cdef Use use = INPUT if sends else OUTPUT_BELOW_AUTOGRAD if below_autograd else OUTPUT
+    cdef ArrayKind kind = read_array(caller, "x" if sends else "out", x, use, handle.device, &array)
     call.root = read_rank(caller, "peer", peer, handle.size)
     check_peer(handle, caller, call.root)
     call.operation, call.op, call.type = operation, ncclSum, array.dtype.nccl_type
     call.send = call.recv = array.data
     call.count = array.size * array.dtype.parts
     cdef bint hold = choose_stream(handle, caller, &call, stream, x, kind, &array, None, None, NULL)
-    if array.read_only:
-        x = kind.keeper(x)
-    return launch(handle, caller, &call, x, None, hold)
+    if use == OUTPUT:
+        kind.note_written(x)
+    shape = None if handle.compare is None else kind.shape(x)
+    return launch(handle, caller, &call, owner_of(x, kind, &array, hold), None, hold, shape)
 
 
 cdef int check_divisible(str caller, x, ArrayKind kind, Array* array, size_t ranks) except -1:
@@ -166,32 +187,6 @@ cdef int check_match(
             f"ranks; pass an out of size {expected}"
         )
     return 0
-
-
-cdef int check_overlap(
-    str caller, const Row* row, Array* source, Array* target, int rank
-) except -1:
-    cdef size_t sent = source.size * source.dtype.itemsize
-    cdef size_t received = target.size * target.dtype.itemsize
-    if not sent or source.data + sent <= target.data or target.data + received <= source.data:
-        return 0
-    if row.input == EACH and row.output == EACH:
-        cure = "it cannot work in place, so pass separate arrays"
-    elif result_grows(row):
-        if source.data == target.data + rank * sent:
-            return 0
-        cure = f"pass separate arrays, or make x exactly part {rank} of out"
-    elif result_shrinks(row):
-        if target.data == source.data + rank * received:
-            return 0
-        cure = f"pass separate arrays, or make out exactly part {rank} of x"
-    else:
-        if source.data == target.data:
-            return 0
-        cure = "pass separate arrays, or the same one"
-    raise ValueError(
-        f"{caller}: x and out overlap (out starts {target.data - source.data} bytes from x); {cure}"
-    )
 
 
 cdef inline int read_reduction(

@@ -2,14 +2,22 @@
 
 cimport cython
 
+from .._arrays._kind cimport Resizable
 from .._bindings._call cimport OP_RECV, OP_SEND, block_bytes, issue_call
 from .._bindings._cuda cimport Device
 from .._bindings._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
+from ._claims cimport Anchors, anchors_of
 
+import collections
+import contextlib
 import os
+import sys
 import threading
 
-from .._base._errors import Error
+from .._base._errors import Error, is_unexplained
+from .._bindings import _newer
+from ._claims import OverlapError
+from ._tasks import is_paused, pausing_opener
 
 cdef object per_thread = threading.local()
 
@@ -38,23 +46,54 @@ def refuse_inside_group(str caller) -> None:
         )
 
 
+def set_tag(int tag) -> None:
+    """For NCCLINK_CHECK, labels the open group's next transfers. NCCL itself has no tags."""
+    current_group().tag = tag
+
+
+cpdef size_t expose(Handle handle) except? 0:
+    """The `ncclComm_t`, for code whose calls we cannot see, and which must come after ours."""
+    handle.history.note_gap()
+    if is_inside_group():
+        current_group().issue()
+    return handle.pointer
+
+
 @cython.final
 cdef class Entry:
     cdef Handle handle
+    cdef str caller
     cdef Call call
     cdef object x, out
-    cdef bint hold
+    cdef Anchors anchors
+    cdef bint hold, is_ours
 
 
 @cython.final
 cdef class OpenGroup:
-    """One thread's outermost group. It holds the lock of each handle until its end."""
+    """One thread's outermost group. It holds the lock of each handle until its end.
+
+    NCCL cannot take a call back, so it gets them at the end, unless their order among other
+    code's calls could matter.
+    """
 
     def __cinit__(self) -> None:
-        self.handles, self.entries, self.unmatched, self.pending = [], [], [], []
+        self.handles, self.entries, self.unmatched, self.pending = [], [], {}, []
+        self.claims, self.openers, self.reductions = Claims.__new__(Claims), [], []
+
+    cdef int require_own(self, str caller) except -1:
+        for opener in self.openers:
+            if is_paused(opener, sys._getframe()):
+                raise Error(
+                    f"{caller}: {opener.f_code.co_qualname} has paused inside `with "
+                    "ncclink.group()`, and this call would only run at that block's end; do not "
+                    "await or yield inside a group"
+                )
+        return 0
 
     cdef int join(self, Handle handle, str caller) except -1:
         """Keeps the handle's lock, which the caller holds, until the group ends."""
+        self.require_own(caller)
         if handle in self.handles:
             return 0
         if self.handles and self.handles[0].nonblocking != handle.nonblocking:
@@ -66,26 +105,67 @@ cdef class OpenGroup:
         handle.lock.try_acquire()
         return 0
 
-    cdef int add_stream(self, Handle handle, size_t stream) except -1:
+    cdef int add_stream(self, Handle handle, str caller, size_t stream) except -1:
         """Follows work that another library has queued."""
         cdef Entry entry = Entry.__new__(Entry)
         entry.handle, entry.call.stream, entry.call.on_stream = handle, stream, True
+        entry.caller = caller
         self.entries.append(entry)
         return 0
 
     cdef int add(self, Handle handle, str caller, Call* call, x, out, bint hold) except -1:
-        """Queues a call in NCCL. Needs the handle's lock."""
+        """Needs the handle's lock."""
         cdef Entry entry = Entry.__new__(Entry), partner
         entry.handle, entry.call, entry.x, entry.out, entry.hold = handle, call[0], x, out, hold
+        entry.caller, entry.anchors, entry.is_ours = caller, anchors_of(x, out), True
         self.join(handle, caller)
         if (call.operation == OP_SEND or call.operation == OP_RECV) and call.root == handle.rank:
             # NCCL checks neither the sizes of such a pair nor, before its end, that it is one.
-            partner = take_partner(self.unmatched, entry, caller)
-            if partner is None:
-                self.unmatched.append(entry)
+            waiting = self.unmatched.setdefault(handle, collections.deque())
+            if not waiting or (<Entry>waiting[0]).call.operation == call.operation:
+                waiting.append(entry)
                 return 0
-            queue(self.entries, partner, caller)
-        return queue(self.entries, entry, caller)
+            partner = waiting[0]
+            claim_pair(self.claims, &partner.call, call, caller)
+            self.entries.append(waiting.popleft())
+        else:
+            self.claims.add_call(caller, call, handle.size, handle.rank)
+        self.entries.append(entry)
+        if not handle.owned or handle.history.log.summary.has_gaps:
+            self.issue()
+        return 0
+
+    cdef int issue(self) except -1:
+        """Gives NCCL the calls that it does not have yet."""
+        cdef Entry entry
+        cdef list unissued = self.entries[self.issued:]
+        try:
+            for entry in unissued:
+                if entry.anchors is not None:
+                    entry.anchors.follow(entry.caller, &entry.call)
+            for entry in unissued:
+                self.issued += 1
+                if entry.is_ours:
+                    queue(entry)
+        except BaseException:
+            self.drop_unissued()
+            raise
+        return 0
+
+    cdef int drop_unissued(self) except -1:
+        del self.entries[self.issued:]
+        self.pending.clear()
+        self.unmatched.clear()
+        return 0
+
+    cdef str name_for(self, Handle handle):
+        cdef Entry entry
+        if self.caller is not None:
+            return self.caller
+        for entry in self.entries:
+            if handle is None or entry.handle is handle:
+                return entry.caller
+        return "ncclink.group()"
 
     cdef int finish(self, int result) except -1:
         cdef Handle handle
@@ -93,70 +173,87 @@ cdef class OpenGroup:
         cdef list errors = []
         for handle in self.handles:
             try:
-                handle.check_result(result, "group")
+                if result != SUCCESS:
+                    handle.check_result(result, self.name_for(handle))
                 if result == IN_PROGRESS or handle.nonblocking:
-                    handle.settle("group")
+                    handle.settle(self.name_for(handle))
             except Exception as error:
                 errors.append(error)
-                if isinstance(error, TimeoutError):
+                if is_unexplained(error):
                     break
         if errors:
             raise errors[0]
-        check(result, "group")
+        if result != SUCCESS:
+            check(result, self.name_for(None))
         for entry in self.entries:
             follow(entry)
+        for handle in self.handles:
+            handle.history.end(not any_on_stream(self.entries, handle))
+        for entry in self.entries:
+            if entry.anchors is not None and entry.anchors.have_moved():
+                raise Error(
+                    f"{entry.caller}: a tensor was resized after NCCL had got its address, so "
+                    "freed memory was used, and the results are wrong; resize it after the group"
+                )
         return 0
 
 
-cdef Entry take_partner(list unmatched, Entry entry, str caller):
-    cdef Entry other
-    for other in unmatched:
-        if other.handle is entry.handle and other.call.operation != entry.call.operation:
-            if other.call.count != entry.call.count or other.call.type != entry.call.type:
-                raise ValueError(
-                    f"{caller}: a send to this rank itself and its recv differ in size or type "
-                    f"({other.call.count} and {entry.call.count} elements); pass arrays that match"
-                )
-            check_apart(&other.call, &entry.call, caller)
-            unmatched.remove(other)
-            return other
-    return None
+cdef bint any_on_stream(list entries, Handle handle) except -1:
+    cdef Entry entry
+    for entry in entries:
+        if entry.handle is handle and entry.call.on_stream:
+            return handle.gpu is not None
+    return False
 
 
-cdef int check_apart(Call* first, Call* second, str caller) except -1:
+cdef int claim_pair(Claims claims, Call* first, Call* second, str caller) except -1:
+    if first.count != second.count or first.type != second.type:
+        raise ValueError(
+            f"{caller}: a send to this rank itself and its recv differ in size or type "
+            f"({first.count} and {second.count} elements); pass arrays that match"
+        )
     cdef char* send = first.send if first.operation == OP_SEND else second.send
     cdef char* recv = second.recv if first.operation == OP_SEND else first.recv
-    cdef size_t distance = send - recv if send > recv else recv - send
-    if 0 < distance < block_bytes(first):
-        raise ValueError(
+    cdef size_t distance = send - recv if send > recv else recv - send, size = block_bytes(first)
+    if 0 < distance < size:
+        raise OverlapError(
             f"{caller}: a send to this rank itself and its recv overlap ({distance} bytes apart); "
             "pass separate arrays"
         )
-    return 0
+    return claims.add(caller, <size_t>send, size, <size_t>recv, size if distance else 0)
 
 
-cdef int queue(list entries, Entry entry, str caller) except -1:
-    cdef int size = entry.handle.size, rank = entry.handle.rank, result
-    entries.append(entry)
+cdef int queue(Entry entry) except -1:
+    cdef Handle handle = entry.handle
+    cdef int size = handle.size, rank = handle.rank, result
+    cdef void* previous = NULL if handle.gpu is None else handle.gpu.enter()
     with nogil:
         result = issue_call(&nccl.calls, &entry.call, size, rank)
-    return entry.handle.check_result(result, caller) if result != SUCCESS else 0
+    if handle.gpu is not None:
+        handle.gpu.leave(previous)
+    return handle.check_result(result, entry.caller) if result != SUCCESS else 0
+
+
+cdef object kept(owner):
+    return (<Resizable>owner).storage if isinstance(owner, Resizable) else owner
 
 
 cdef int follow(Entry entry) except -1:
     if not entry.call.on_stream:
         return 0
-    x, out = (entry.x, entry.out) if entry.hold else (None, None)
+    x, out = (kept(entry.x), kept(entry.out)) if entry.hold else (None, None)
     return entry.handle.work.note_from_any_device(entry.call.stream, x, out)
 
 
-cdef int end_outermost(OpenGroup ending) except -1:
-    cdef Handle handle
+cdef int launch_all(OpenGroup ending) except -1:
     cdef Entry entry
     cdef int result
     cdef void* previous = NULL
     # NCCL launches now, and would make a context on whichever device is current.
     cdef Device gpu = (<Handle>ending.handles[0]).gpu if ending.handles else None
+    for entry in ending.entries:
+        if entry.is_ours:
+            entry.handle.history.begin(&entry.call)
     if gpu is not None:
         previous = gpu.enter()
     with nogil:
@@ -164,46 +261,80 @@ cdef int end_outermost(OpenGroup ending) except -1:
     if gpu is not None:
         gpu.leave(previous)
     try:
-        ending.finish(result)
+        return ending.finish(result)
     except BaseException as error:
         for entry in ending.entries:
             if result == SUCCESS or result == IN_PROGRESS:  # NCCL may be using them still
                 entry.handle.work.pin(entry.x, entry.out)
-            if not isinstance(error, Error):
+                entry.handle.history.end(False)
+            if is_unexplained(error):
                 entry.handle.mark_cut_short("a group", error)
             elif entry.handle.refusal is None:  # another communicator failed; this work may run
+                entry.handle.history.retract()
                 follow(entry)
         raise
+
+
+cdef int end_outermost(OpenGroup ending) except -1:
+    cdef Handle handle
+    try:
+        try:
+            ending.issue()
+        except BaseException:
+            with contextlib.suppress(Error):  # the group must still end, and can only fail too
+                launch_all(ending)
+            raise
+        launch_all(ending)
     finally:
-        for handle in ending.handles:
-            handle.lock.release()
-    if ending.unmatched:
-        raise ValueError(
-            "group: a send to this rank itself, or a recv from it, has no partner, and was "
-            "dropped; put both in one group"
-        )
+        try:
+            for handle, caller, op in ending.reductions:
+                if handle.refusal is None:
+                    _newer.destroy_reduction(caller, handle.pointer, op)
+        finally:
+            for handle in ending.handles:
+                handle.lock.release()
+    for waiting in ending.unmatched.values():
+        if waiting:
+            raise ValueError(
+                f"{(<Entry>waiting[0]).caller}: a send to this rank itself, or a recv from it, has "
+                "no partner, and was dropped; put both in one group"
+            )
+    return 0
+
+
+cdef int open_group(str caller, opener) except -1:
+    """`caller` is the call that it is part of, or None for the user's own group."""
+    global open_groups
+    load()
+    cdef OpenGroup current = current_group()
+    if current is None:
+        current = OpenGroup()
+        current.caller = caller
+        check(nccl.calls.group_start(), caller or "ncclink.group()")
+        per_thread.group = current
+        open_groups += 1
+    else:
+        current.require_own(caller or "ncclink.group()")
+    if opener is not None:
+        current.openers.append(opener)
+    current.depth += 1
     return 0
 
 
 cdef class group:
     """A context manager whose calls start together, at the end of the outermost block.
 
-    It cannot mix blocking and nonblocking communicators, or contain a call that waits.
+    It cannot mix blocking and nonblocking communicators, or contain a call that waits. No call may
+    write memory that another uses. A generator or a coroutine must not pause inside it.
     """
 
     cdef int process
+    cdef list openers  # one for each time that it is open
 
     def __enter__(self) -> None:
-        global open_groups
-        load()
-        cdef OpenGroup current = current_group()
-        if current is None:
-            current = OpenGroup()
-            check(nccl.calls.group_start(), "group")
-            per_thread.group = current
-            open_groups += 1
-        current.depth += 1
-        self.process = os.getpid()
+        opener, self.process = pausing_opener(sys._getframe()), os.getpid()
+        open_group(None, opener)
+        self.openers = [*(self.openers or ()), opener]
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         global open_groups
@@ -211,12 +342,16 @@ cdef class group:
         if current is None:
             if self.process and self.process != os.getpid():
                 return  # a forked child must not launch its parent's work
-            raise Error("group: no group is open; enter and leave one on the same thread")
+            raise Error("ncclink.group(): none is open; enter and leave one on the same thread")
+        if self.openers and (opener := self.openers.pop()) in current.openers:
+            current.openers.remove(opener)
         current.depth -= 1
         if current.depth:
             return
         per_thread.group = None
         open_groups -= 1
+        if isinstance(error, OverlapError):
+            current.drop_unissued()
         try:
             end_outermost(current)
             if current.pending:
@@ -225,3 +360,15 @@ cdef class group:
             if error is None:
                 raise
             error.add_note(f"Ending the NCCL group then failed too: {late}")
+
+
+cdef class group_for(group):
+    """The group inside one call of the user's, which its errors name."""
+
+    cdef str caller
+
+    def __init__(self, str caller) -> None:
+        self.caller = caller
+
+    def __enter__(self) -> None:
+        open_group(self.caller, None)

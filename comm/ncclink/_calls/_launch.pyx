@@ -20,7 +20,8 @@ from .._bindings._call cimport (
 )
 from .._bindings._cuda cimport PER_THREAD_STREAM, is_capturing
 from .._bindings._nccl cimport SUCCESS, nccl
-from ._group cimport OpenGroup, current_group, open_groups
+from ._claims cimport Anchors, anchors_of, check_overlap
+from ._group cimport OpenGroup, current_group, expose, open_groups
 from ._streams cimport read_stream
 
 from collections.abc import Callable
@@ -36,10 +37,13 @@ _T = TypeVar("_T")
 cdef char host_scratch[8]
 
 
-cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except -1:
-    """`x` and `out` own the buffers. With `hold`, they are kept until the stream is done."""
+cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold, shape) except -1:
+    """`x` and `out` own the buffers. With `hold`, they are kept until the stream is done.
+
+    `shape` is for NCCLINK_CHECK, and may be None.
+    """
     if handle.compare is not None:
-        return compare_first(handle, caller, call, x, out, hold, None)
+        return compare_first(handle, caller, call, x, out, hold, shape, None)
     return launch_now(handle, caller, call, x, out, hold)
 
 
@@ -58,6 +62,7 @@ cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) ex
             handle.settle(caller)  # another library's call may be in progress
         if group is not None:
             return group.add(handle, caller, call, x, out, hold)
+        handle.history.begin(call)
         with nogil:
             result = issue_call(&nccl.calls, call, size, rank)
         if result != SUCCESS:
@@ -69,6 +74,7 @@ cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) ex
                 handle.work.note(call.stream, x, out)
             else:
                 handle.work.note(call.stream, None, None)
+        handle.history.end(not on_gpu)
     finally:
         if on_gpu:
             handle.gpu.leave(previous)
@@ -77,17 +83,18 @@ cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) ex
 
 
 cdef int launch_premultiplied(
-    Handle handle, str caller, Call* call, x, out, bint hold, factor
+    Handle handle, str caller, Call* call, x, out, bint hold, shape, factor
 ) except -1:
     """NCCL's op exists only for this call, so nobody has to destroy it."""
     if handle.compare is not None:
-        return compare_first(handle, caller, call, x, out, hold, factor)
+        return compare_first(handle, caller, call, x, out, hold, shape, factor)
     return launch_with_factor(handle, caller, call, x, out, hold, factor)
 
 
 cdef int launch_with_factor(
     Handle handle, str caller, Call* call, x, out, bint hold, factor
 ) except -1:
+    cdef OpenGroup group = current_group()
     handle.enter(caller)
     try:
         handle.settle(caller)
@@ -97,7 +104,9 @@ cdef int launch_with_factor(
                 return launch_now(handle, caller, call, x, out, hold)
             return launch_now(handle, caller, call, (x, factor.array), out, True)
         finally:
-            if handle.refusal is None:  # otherwise NCCL may be busy, and frees it with the handle
+            if group is not None and handle in group.handles:
+                group.reductions.append((handle, caller, call.op))
+            elif handle.refusal is None:  # otherwise NCCL may be busy, and frees it at its end
                 _newer.destroy_reduction(caller, handle.pointer, call.op)
     finally:
         handle.lock.release()
@@ -111,13 +120,25 @@ cdef class PendingCall:
     cdef object x, out, factor
     cdef bint hold
     cdef readonly Handle handle
+    cdef Anchors anchors
     cdef readonly str caller
+    cdef readonly object shape
+    cdef readonly int tag
 
     def facts(self) -> tuple[int, int, int, int, int, int]:
         cdef Call* call = &self.call
         return <int>call.operation, call.count, call.type, call.op, call.root, call.source
 
+    def announce(self) -> None:
+        """Puts it in the history, where it stands for its comparison."""
+        self.handle.history.begin(&self.call)
+
+    def withdraw(self) -> None:
+        self.handle.history.withdraw(&self.call)
+
     def launch(self) -> None:
+        if self.anchors is not None:
+            self.anchors.follow(self.caller, &self.call)
         if self.factor is None:
             launch_now(self.handle, self.caller, &self.call, self.x, self.out, self.hold)
         else:
@@ -126,10 +147,13 @@ cdef class PendingCall:
             )
 
 
-cdef int compare_first(Handle handle, str caller, Call* call, x, out, bint hold, factor) except -1:
+cdef int compare_first(
+    Handle handle, str caller, Call* call, x, out, bint hold, shape, factor
+) except -1:
     cdef PendingCall pending = PendingCall.__new__(PendingCall)
     pending.handle, pending.caller, pending.call = handle, caller, call[0]
     pending.x, pending.out, pending.hold, pending.factor = x, out, hold, factor
+    pending.shape, pending.anchors = shape, anchors_of(x, out)
     check_stream(handle, caller, call.stream)
     cdef OpenGroup group = current_group()
     if handle.gpu is not None and call.on_stream and is_capturing(call.stream):
@@ -142,6 +166,9 @@ cdef int compare_first(Handle handle, str caller, Call* call, x, out, bint hold,
             group.join(handle, caller)
         finally:
             handle.lock.release()
+        if collectives[<int>call.operation].flow != ONE_PEER or call.root != handle.rank:
+            group.claims.add_call(caller, call, handle.size, handle.rank)
+        pending.tag = group.tag
         group.pending.append(pending)
     return 0
 
@@ -175,7 +202,9 @@ def call_through(
         if group is not None:
             group.join(handle, caller)
             if stream is not None:
-                group.add_stream(handle, stream)
+                group.add_stream(handle, caller, stream)
+        if stream is not None:
+            expose(handle)
         result = function()
         if group is None:
             handle.settle(caller)
@@ -244,7 +273,7 @@ def launch_raw(
     Handle handle not None, str caller, int operation, size_t send, size_t recv, size_t count,
     nccl_type: int, op: int, root: int, size_t stream,
 ) -> None:
-    """For a library that passes addresses. Only what NCCL would reject is checked, because a
+    """For a library that passes addresses. What NCCL would reject is checked too, because a
     nonblocking communicator does not recover from that.
     """
     cdef Call call
@@ -261,18 +290,30 @@ def launch_raw(
     cdef bint reads = reads_input(row, is_root), writes = writes_output(row, is_root)
     if count and ((reads and not send) or (writes and not recv)):
         raise ValueError(f"{caller}: a buffer is null, but count={count}; pass array.data.ptr")
+    if reads and writes:
+        check_overlap(caller, &call, handle.size, handle.rank)
     if row.reduces and call.type >= ncclFloat8e4m3:
         check_float8_reduction(handle, caller, &call)
-    launch(handle, caller, &call, None, None, False)
+    launch(handle, caller, &call, None, None, False, None)
+
+
+cdef Call barrier_call(char* byte, size_t stream) noexcept:
+    cdef Call call
+    call.operation, call.count, call.root, call.source = OP_BARRIER, 1, 0, 0
+    call.type, call.op, call.send, call.recv = ncclUint8, ncclSum, byte, byte
+    call.stream, call.on_stream = stream, not nccl.is_host
+    return call
+
+
+def start_barrier(Handle handle not None, size_t byte, size_t stream) -> None:
+    cdef Call call = barrier_call(<char*>byte, stream)
+    launch(handle, "barrier", &call, None, None, False, None)
 
 
 def barrier(Handle handle not None, stream: object, deadline: Deadline) -> None:
     """An all-reduce of one byte, and a wait for it and for all the work before it."""
-    cdef Call call
-    call.operation, call.count, call.root = OP_BARRIER, 1, 0
-    call.type, call.op = ncclUint8, ncclSum
-    call.on_stream = not nccl.is_host
-    call.stream, call.send = 0, host_scratch
+    cdef Call call = barrier_call(host_scratch, 0)
+    cdef double usual = handle.timeout
     scratch = None
     handle.work.seal()  # a capture can forbid the wait, and must do so before the peers see a call
     if call.on_stream and handle.gpu is not None:
@@ -287,7 +328,13 @@ def barrier(Handle handle not None, stream: object, deadline: Deadline) -> None:
                 "barrier: it blocks the host, so a CUDA graph cannot capture it; move it out"
             )
     call.recv = call.send
-    launch(handle, "barrier", &call, None, None, False)
+    if deadline.seconds != usual:  # the launch can wait too
+        handle.set_timeout(deadline.seconds)
+    try:
+        launch(handle, "barrier", &call, None, None, False, None)
+    finally:
+        if deadline.seconds != usual:
+            handle.set_timeout(usual)
     try:
         handle.synchronize(deadline)
     except BaseException as error:  # a second try would run one collective ahead of the peers

@@ -21,8 +21,10 @@ class Setting(NamedTuple):
     source: str
 
 
-def effective_settings(fields: Mapping[str, Value], version: int) -> dict[str, Setting]:
-    variables = read_variables(version)
+def effective_settings(
+    fields: Mapping[str, Value], version: int, variables: Mapping[str, Variable] | None = None
+) -> dict[str, Setting]:
+    variables = read_variables(version) if variables is None else variables
     settings = {}
     for name, field in FIELDS.items():
         if version < field.since:

@@ -38,6 +38,11 @@ def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str
         else:
             cause, cure = f"is overridden by {source}", "unset the variable for the config to apply"
         warn(f"{caller}: config field {name}={value!r} {cause}, so NCCL will use {used!r}; {cure}")
+    if copy.min_ctas is not None and copy.max_ctas is None:
+        # NCCL compares the two before it applies its defaults.
+        most = effective_settings({}, version, {})["max_ctas"].value
+        assert isinstance(most, int)
+        copy.min_ctas, copy.max_ctas = min(copy.min_ctas, most), most
     return copy, settings
 
 
@@ -50,17 +55,11 @@ def write_into(caller: str, theirs: object, config: object, version: int) -> Non
 
 
 def _check_combinations(caller: str, config: Config) -> None:
-    if config.min_ctas is not None:
-        if config.max_ctas is None:
-            raise ValueError(
-                f"{caller}: config field min_ctas={config.min_ctas} needs max_ctas too, because "
-                "NCCL compares them before it applies defaults; set max_ctas"
-            )
-        if config.min_ctas > config.max_ctas:
-            raise ValueError(
-                f"{caller}: config field min_ctas={config.min_ctas} is above "
-                f"max_ctas={config.max_ctas}; lower one or raise the other"
-            )
+    if config.min_ctas and config.max_ctas and config.min_ctas > config.max_ctas:
+        raise ValueError(
+            f"{caller}: config field min_ctas={config.min_ctas} is above "
+            f"max_ctas={config.max_ctas}; lower one or raise the other"
+        )
     if (config.num_rma_ctx or 0) > _MOST_RMA_CONTEXTS:
         raise ValueError(
             f"{caller}: config field num_rma_ctx={config.num_rma_ctx} could make NCCL end the "

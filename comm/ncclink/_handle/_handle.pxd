@@ -1,5 +1,6 @@
 from .._base._lock cimport Lock
 from .._bindings._cuda cimport Device
+from ._history cimport History
 from ._issued_work cimport IssuedWork
 
 cdef class Handle:
@@ -9,6 +10,11 @@ cdef class Handle:
     cdef readonly bint owned, closed, aborted, revoked, suspended
     cdef public bint nonblocking
     cdef object compare  # under NCCLINK_CHECK, what launches calls once the ranks agree on them
+    cdef object diagnose  # gives the error to raise in place of one that made it unusable
+    cdef public object directory  # where the other ranks can be asked about a stall, or None
+    cdef public object on_stall  # what the watchdog calls after it has logged one, or None
+    cdef public double excused_until  # a call with a longer timeout of its own may run till then
+    cdef readonly History history
     cdef readonly double timeout
     cdef readonly Device gpu
     cdef readonly IssuedWork work

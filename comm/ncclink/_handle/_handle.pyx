@@ -5,11 +5,13 @@ from cpython.pylifecycle cimport Py_IsInitialized
 from posix.unistd cimport getpid
 
 from .._bindings._nccl cimport IN_PROGRESS, SUCCESS, async_state, check
+from ._history cimport LEFT
 
 import collections
 import os
 import weakref
 from functools import partial
+from typing import Self
 from warnings import warn
 
 from .._base._errors import ClosedError, Error, NcclError
@@ -53,7 +55,7 @@ cdef class Handle:
 
     def __init__(
         self, size_t pointer, int size, int rank, int device, bint owned, double timeout,
-        object compare,
+        object compare, object diagnose,
     ) -> None:
         self.size, self.rank, self.device, self.timeout = size, rank, device, timeout
         self.gpu = open_gpu(device)
@@ -62,7 +64,7 @@ cdef class Handle:
         self.owners, self.registrations, self.unfinished_slots = {}, [], []
         self.origin = object()  # equal for the ranks of one communicator, where we can tell
         self.children, self.unfinished_calls = collections.Counter(), set()
-        self.compare = compare
+        self.compare, self.diagnose, self.history = compare, diagnose, History(size, rank)
         self.kept = weakref.WeakKeyDictionary()  # for each view, what lives until it closes
         stale = handles.get(pointer)
         if stale is not None:
@@ -75,6 +77,7 @@ cdef class Handle:
         if not self.pointer or self.process != getpid() or not Py_IsInitialized():
             return
         self.work.orphan()
+        self.history.set_state(LEFT)
         if self.owned and not self.closed:
             # Ranks collect in no agreed order, so destroying it here could deadlock.
             warn(
@@ -90,6 +93,7 @@ cdef class Handle:
         self.closed, self.suspended = True, False
         self.refusal = ClosedError, f"the communicator {reason}"
         self.is_alive = None
+        self.history.set_state(LEFT)
         self.kept.clear()
         return True
 
@@ -111,9 +115,20 @@ cdef class Handle:
         if self.refusal is None or self.suspended:
             self.suspended = False
             self.refusal = Error, f"the communicator is unusable since {cause}; {RECOVERY}"
+            self.history.set_state(LEFT)
 
     def mark_cut_short(self, str call, error: BaseException) -> None:
         self.mark_stalled(f"{call} was ended by {type(error).__name__}")
+
+    def give_up(self, str call, error: BaseException) -> BaseException:
+        """Marks it as cut short, and returns the error to raise, which names a stall's cause."""
+        self.mark_cut_short(call, error)
+        return self.diagnose(self, error)
+
+    def set_timeout(self, double seconds) -> None:
+        self.timeout = seconds
+        if not self.closed:
+            _nccl.limit_host_waits(self.pointer, seconds)
 
     def mark_stopped(self, str how, bint revoked=False) -> None:
         """Its work was cut short on purpose, so all that is left for `close` is to abort."""
@@ -121,6 +136,7 @@ cdef class Handle:
             self.failure, self.suspended = how, False
             self.revoked |= revoked
             self.refusal = Error, f"the communicator's work was stopped by {how}; close it"
+            self.history.set_state(LEFT)
 
     def mark_suspended(self, bint suspended) -> None:
         if self.refusal is None or self.suspended:
@@ -135,6 +151,7 @@ cdef class Handle:
     def mark_failed(self, error: BaseException) -> None:
         if (self.refusal is None or self.suspended) and isinstance(error, NcclError):
             self.failure, self.suspended = str(error), False
+            self.history.set_state(LEFT)
             self.refusal = partial(NcclError, error.code), (
                 f"the communicator failed earlier ({error}); {RECOVERY}"
             )
@@ -166,8 +183,13 @@ cdef class Handle:
             self.lock.release()
             raise
 
-    def acquire_in_any_state(self, deadline: Deadline) -> None:
-        """Takes the lock of a handle that may have failed or be suspended, but is not closed."""
+    def turn(self, deadline: Deadline, bint any_state=False) -> Turn:
+        """With `any_state`, the handle may have failed or be suspended, but is not closed."""
+        cdef Turn turn = Turn.__new__(Turn)
+        turn.handle, turn.deadline, turn.any_state = self, deadline, any_state
+        return turn
+
+    def _acquire_in_any_state(self, deadline):
         self.require_unclosed(deadline.caller)
         self.lock.acquire(partial(self._keep_waiting, deadline, self.require_unclosed))
         try:
@@ -193,12 +215,13 @@ cdef class Handle:
             return check(result, caller)
         except NcclError as error:
             self.require_open(caller)  # another thread's abort is the better explanation
-            if async_state(self.pointer) != SUCCESS:
-                self.mark_failed(error)
-            raise
+            if async_state(self.pointer) == SUCCESS:
+                self.history.retract()
+                raise
+            self.mark_failed(error)
+            raise self.diagnose(self, error) from None
         except BaseException as error:
-            self.mark_cut_short(caller, error)
-            raise
+            raise self.give_up(caller, error) from error.__cause__
 
     cpdef int settle(self, str caller) except -1:
         """Waits until NCCL has put the last call on its stream. Needs the lock."""
@@ -212,15 +235,22 @@ cdef class Handle:
                     self.require_open(caller)
                     state = async_state(self.pointer)
             except BaseException as error:
-                self.mark_cut_short(caller, error)
-                raise
+                raise self.give_up(caller, error) from error.__cause__
         return self.check_result(state, caller) if state != SUCCESS else 0
+
+    def poll_error(self) -> int:
+        """NCCL's asynchronous error, or 0. It never waits for the lock."""
+        if self.refusal is not None or not self.lock.try_acquire():
+            return 0
+        cdef int state = async_state(self.pointer)
+        self.lock.release()
+        return 0 if state == IN_PROGRESS else state
 
     def synchronize(self, deadline: Deadline) -> None:
         """Waits for all issued work. The lock is free between polls, for other threads' calls."""
         cdef int state
         cdef str caller = deadline.caller
-        ticket = None
+        ticket = number = None
         while True:
             self.acquire(caller, deadline)
             try:
@@ -228,14 +258,45 @@ cdef class Handle:
                 self.check_result(state, caller)
                 if state == SUCCESS:
                     if ticket is None:
-                        ticket = self.work.seal()
+                        number, ticket = self.history.returned, self.work.seal()
                     if self.work.is_done(ticket):
+                        self.history.finish_up_to(number)
                         return
             finally:
                 self.lock.release()
             try:
                 # NCCL reports nothing when a peer on this machine dies, so only a deadline helps.
-                deadline.pause("issued work; a peer may have died, or not made the same calls")
-            except TimeoutError:
+                deadline.pause("issued work")
+            except TimeoutError as error:
                 self.mark_stalled(f"{caller} timed out")
-                raise
+                raise self.diagnose(self, error) from None
+
+
+@cython.final
+cdef class Turn:
+    """Holds a handle's lock for a `with` block. Python could be interrupted before a `try`."""
+
+    cdef Handle handle
+    cdef object deadline
+    cdef bint any_state, holds
+
+    def __enter__(self) -> Self:
+        if self.any_state:
+            self.handle._acquire_in_any_state(self.deadline)
+        else:
+            self.handle.acquire(self.deadline.caller, self.deadline)
+        self.holds = True
+        return self
+
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        if self.holds:
+            self.holds = False
+            self.handle.lock.release()
+
+    def take_over(self) -> bool:
+        """For a helper thread, which must then release the lock. False once the block has ended."""
+        if not self.holds:
+            return False
+        self.holds = False
+        self.handle.lock.disown()
+        return True

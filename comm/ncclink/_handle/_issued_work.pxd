@@ -14,6 +14,7 @@ cdef class IssuedWork:
     cdef object named  # the latest `stream=`, so that it need not be read again
     cdef size_t named_pointer
     cdef readonly bint was_captured
+    cdef public bint is_exact  # no wait may cover later work, so each call records an event
     cdef object marks
     cdef Mark newest
     cdef size_t marked, finished

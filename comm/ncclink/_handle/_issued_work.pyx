@@ -105,7 +105,7 @@ cdef class IssuedWork:
             self.was_captured = True
             return self.pin(x, out)
         if stream != self.latest:
-            if stream and self.keepers.get(stream) is None:
+            if self.is_exact or (stream and self.keepers.get(stream) is None):
                 return self.record_now(stream, x, out)
             self.unrecorded.add(stream)
             self.latest = stream

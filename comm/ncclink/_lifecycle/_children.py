@@ -13,11 +13,10 @@ from .._config._config import Config
 from .._config._effective import Setting
 from .._config._use import prepare
 from .._handle._handle import Handle
-from .._watch._checking import checker
 from ._closing import abort_unseen, discard
 from ._interrupting import aborting_when
 from ._managing import finish, manage, was_ended
-from ._opening import apply_settings, await_handles
+from ._opening import apply_settings, await_handles, new_handle
 from ._pausing import START_AGAIN, revoke_now, stop_work
 
 _NO_COLOR = -1
@@ -91,7 +90,8 @@ class _Child:
         self._parent.children[occasion] += 1
         return self._parent.origin, occasion, self._parent.children[occasion]
 
-    def adopt(self, pointer: int, origin: object) -> Handle:
+    def adopt(self, pointer: int, origin: object, without: list[int] | None) -> Handle:
+        """`without` is the parent's ranks that the child lacks, or None if we cannot know."""
         parent = self._parent
         if not pointer:
             raise Error(f"{self._caller}: NCCL returned no communicator")
@@ -100,8 +100,10 @@ class _Child:
         except NcclError:
             self.discard(pointer)
             raise
-        child = Handle(pointer, size, rank, parent.device, True, self._deadline.seconds, checker())
+        child = new_handle(pointer, size, rank, parent.device, True, self._deadline)
         child.origin, child.has_shared = origin, self.shares
+        if parent.directory is not None:
+            child.directory = parent.directory.for_child(child, without)
         child.is_all_local = parent.is_all_local and self._caller != "grow"
         if self._settings is None:
             child.settings, child.nonblocking = parent.settings, parent.nonblocking
@@ -132,9 +134,10 @@ def split(
     def work() -> Handle | None:
         child.refuse_after("split", "shrink")
         origin, given = (child.origin("split"), chosen), 0 if color is None else child.config
+        parent.history.begin_step("split")
         pointer = child.divide(lambda slot: _nccl.split(parent.pointer, chosen, order, slot, given))
         if color is not None:
-            return child.adopt(pointer, origin)
+            return child.adopt(pointer, origin, None)
         if pointer and (result := _nccl.destroy(pointer)) != _nccl.SUCCESS:
             error = _nccl.error_for(result, "split")
             _nccl.close_group()  # a failed destroy can leave NCCL's own open
@@ -191,7 +194,7 @@ def shrink(
         pointer = child.divide(
             lambda slot: _newer.shrink(parent.pointer, ranks, stops, slot, child.config)
         )
-        return child.adopt(pointer, child.origin("shrink", *ranks))
+        return child.adopt(pointer, child.origin("shrink", *ranks), ranks)
 
     awaited = f"every rank but {ranks} to call shrink with that list"
     return manage(
@@ -237,10 +240,11 @@ def grow(parent: Handle, size: object, config: object, timeout: Timeout) -> Hand
     def work() -> Handle:
         slot, uid, parent.grow_id = _nccl.Slot(), parent.grow_id, None
         ended = was_ended(parent)
+        parent.history.begin_step("grow")
         with aborting_when(lambda: child.blocks() and ended(), slot, parent.device):
             result = _newer.grow(parent.pointer, total, uid, -1, slot, child.config)
         (pointer,), _ = await_handles("grow", result, [slot], ended)
-        return child.adopt(pointer, child.origin("grow"))
+        return child.adopt(pointer, child.origin("grow"), [])
 
     awaited = f"every rank to call grow, and the new ones Communicator.join, with size {total}"
     return manage(parent, deadline, awaited, work, discard=abort_unseen)

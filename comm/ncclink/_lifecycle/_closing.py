@@ -79,15 +79,12 @@ def close(handle: Handle, timeout: Timeout) -> None:
     if handle.lock.is_mine():
         raise Error("close: this thread is inside a call on the communicator; use abort()")
     try:
-        handle.acquire("close", deadline)
-        try:
+        with handle.turn(deadline):
             handle.synchronize(deadline)
             if not handle.mark_closed("is closed"):
                 handle.require_open("close")
             _nccl.announce_host_close(handle.pointer)
             _closed_early.setdefault(_kin(handle), []).append(handle)
-        finally:
-            handle.lock.release()
     except ClosedError:
         if handle.aborted:  # by another thread, so the work that we waited for never finished
             raise
@@ -184,6 +181,8 @@ def _abort(handle: Handle) -> None:
         handle.lock.acquire(lambda: grace.check("another thread"))
         handle.lock.disown()
     except BaseException as error:
+        if handle.lock.is_mine():  # Ctrl-C came just after it was taken
+            handle.lock.release()
         if isinstance(error, TimeoutError) and handle.in_helper and is_possible():
             way = partial(evict, handle, partial(_nccl.abort, handle.pointer))
         else:

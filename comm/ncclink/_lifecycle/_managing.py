@@ -4,12 +4,13 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._base._errors import Error, NcclError
+from .._base._errors import Error, NcclError, is_unexplained
 from .._base._waiting import Deadline, run_on_helper
 from .._bindings import _nccl
 from .._bindings._devices import make_current
 from .._calls._group import refuse_inside_group
 from .._handle._handle import Handle
+from .._handle._history import STEPS
 from ._closing import poll
 
 _T = TypeVar("_T")
@@ -37,13 +38,19 @@ def manage(
         raise Error(f"{caller}: this thread is inside a call on the communicator")
 
     def locked(_abandoned: threading.Event) -> _T:
+        if not turn.take_over():
+            raise Error(f"{caller}: it was given up before it began")
         try:
             handle.in_helper, _stops_at_start.count = True, stops
             make_current(handle.device)
-            return work()
+            result = work()
+            handle.history.end_step()
+            return result
         except NcclError as error:
             if not handle.is_closed() and _nccl.async_state(handle.pointer) != _nccl.SUCCESS:
                 handle.mark_failed(error)
+            elif handle.refusal is None:
+                handle.history.retract()
             raise
         finally:
             handle.in_helper = False
@@ -52,22 +59,17 @@ def manage(
     if first is not None:
         first()
     stops = handle.stops
-    if any_state:
-        handle.acquire_in_any_state(deadline)
-    else:
-        handle.acquire(caller, deadline)
-        try:
+    with handle.turn(deadline, any_state) as turn:
+        if not any_state:
             handle.settle(caller)
-        except BaseException:
-            handle.lock.release()
+        try:
+            return run_on_helper(locked, deadline, awaited, discard)
+        except BaseException as error:
+            if caller in STEPS and (is_unexplained(error) or handle.failure is not None):
+                raise handle.give_up(caller, error) from error.__cause__
+            if is_unexplained(error):
+                handle.mark_cut_short(caller, error)
             raise
-    handle.lock.disown()
-    try:
-        return run_on_helper(locked, deadline, awaited, discard)
-    except BaseException as error:
-        if not isinstance(error, Error):
-            handle.mark_cut_short(caller, error)
-        raise
 
 
 def was_ended(handle: Handle) -> Callable[[], bool]:

@@ -14,29 +14,46 @@ from .._calls._group import refuse_inside_group
 from .._config._effective import Setting, effective_settings
 from .._config._use import prepare
 from .._handle._handle import Handle, find_handle
+from .._rendezvous import Meeting
+from .._watch import _stalls, _watchdog
 from .._watch._checking import checker
+from .._watch._directory import Directory, own_card
 from ._closing import abort_unseen, discard, poll
 from ._interrupting import aborting_when
 
 Start = Callable[[_nccl.Slot, int, bytes, int, int], int]  # as `_nccl.init_rank`
 
 
+def new_handle(
+    pointer: int, size: int, rank: int, device: int, owned: bool, deadline: Deadline
+) -> Handle:
+    handle = Handle(
+        pointer, size, rank, device, owned, deadline.seconds, checker(), _stalls.explain
+    )
+    _watchdog.watch(handle)
+    return handle
+
+
 def create(
     caller: str,
     size: int,
     rank: int,
-    get_id: Callable[[Deadline], bytes],
+    id_or_meeting: bytes | Meeting,
     config: object,
     device: object,
     timeout: Timeout,
     start: Start = _nccl.init_rank,
 ) -> Handle:
-    """`get_id` runs after every argument has been checked, since it may wait for peers."""
+    """A meeting comes after every argument has been checked, since it waits for peers."""
     deadline = Deadline(caller, timeout)
     refuse_inside_group(caller)
     copy, settings = prepare(caller, config, _nccl.version())
     index = choose_device(caller, device)
-    uid = get_id(deadline)
+    if isinstance(id_or_meeting, bytes):
+        uid, cards = id_or_meeting, b""
+    else:
+        outcome = id_or_meeting(deadline, own_card(size))
+        uid, cards = outcome[: _arguments.ID_BYTES], outcome[_arguments.ID_BYTES :]
 
     def initialise(abandoned: threading.Event) -> Handle:
         make_current(index)
@@ -45,8 +62,9 @@ def create(
         with aborting_when(lambda: blocks and abandoned.is_set(), slot, index):
             result = start(slot, size, uid, rank, copy.unsafe_get_ptr())
         (pointer,), waited = await_handles(caller, result, [slot], abandoned.is_set)
-        handle = Handle(pointer, size, rank, index, True, deadline.seconds, checker())
+        handle = new_handle(pointer, size, rank, index, True, deadline)
         handle.origin = uid
+        handle.directory = Directory.from_meeting(handle, cards) if cards else None
         apply_settings(handle, settings, waited)
         return handle
 
@@ -81,7 +99,7 @@ def create_all(devices: object, config: object, timeout: Timeout) -> list[Handle
         result = ended if result in (_nccl.SUCCESS, IN_PROGRESS) else result
         pointers, waited = await_handles(caller, result, slots, abandoned.is_set)
         handles = [
-            Handle(pointer, size, rank, indices[rank], True, deadline.seconds, checker())
+            new_handle(pointer, size, rank, indices[rank], True, deadline)
             for rank, pointer in enumerate(pointers)
         ]
         for handle in handles:
@@ -145,6 +163,6 @@ def _adopt_afresh(deadline: Deadline, pointer: int, earlier: Handle | None) -> H
     if earlier and not earlier.refusal and identity == (earlier.size, earlier.rank, earlier.device):
         return earlier
     gpu_count()  # loads the driver, which the handle needs to follow streams
-    handle = Handle(pointer, *identity, False, deadline.seconds, checker())
+    handle = new_handle(pointer, *identity, False, deadline)
     handle.nonblocking = waited or not effective_settings({}, _nccl.version())["blocking"].value
     return handle

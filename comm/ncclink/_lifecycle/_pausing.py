@@ -106,6 +106,7 @@ def suspend(handle: Handle, timeout: Timeout) -> None:
 
     def work() -> None:
         handle.has_suspended = True
+        handle.history.begin_step("suspend")
         result = _newer.call_with_flags("ncclCommSuspend", handle.pointer, _SUSPEND_MEMORY)
         finish(handle, "suspend", result)
         handle.mark_suspended(True)
@@ -120,6 +121,7 @@ def resume(handle: Handle, timeout: Timeout, caller: str = "resume") -> None:
         if not handle.suspended:
             handle.require_open("resume")
             raise Error("resume: the communicator is not suspended")
+        handle.history.begin_step("resume")
         finish(handle, "resume", _newer.call_with_flags("ncclCommResume", handle.pointer, 0))
         handle.mark_suspended(False)
 
@@ -129,8 +131,7 @@ def resume(handle: Handle, timeout: Timeout, caller: str = "resume") -> None:
 def memory_stats(handle: Handle) -> MemoryStats:
     caller = "memory_stats"
     _newer.require(caller, "ncclCommMemStats")
-    handle.acquire_in_any_state(Deadline(caller, handle.timeout))
-    try:
+    with handle.turn(Deadline(caller, handle.timeout), any_state=True):
         if not handle.suspended:
             handle.require_open(caller)
             handle.settle(caller)
@@ -138,6 +139,4 @@ def memory_stats(handle: Handle) -> MemoryStats:
             _newer.memory_statistic(caller, handle.pointer, which)
             for which in (_TOTAL, _PERSISTENT, _SUSPENDABLE, _IS_SUSPENDED)
         )
-    finally:
-        handle.lock.release()
     return MemoryStats(total, persistent, suspendable, bool(suspended))

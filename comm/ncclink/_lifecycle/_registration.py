@@ -54,6 +54,7 @@ class Registration:
                 if window_flags is None:
                     _nccl.check(_newer.register(*place, slot), caller)
                 else:
+                    handle.history.begin_step(caller)
                     finish(handle, caller, _newer.register_window(*place, slot, window_flags))
             except ClosedError:  # NCCL's own thread may get to them until the abort
                 handle.work.hold((slot, x))

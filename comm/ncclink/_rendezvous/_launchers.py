@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from .._base import _arguments
+from .._base._errors import warn
 
 
 class _Launcher(NamedTuple):
@@ -12,15 +13,17 @@ class _Launcher(NamedTuple):
     local_rank: str
 
 
+_SLURM = _Launcher("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID")
 # Innermost first: torchrun runs under mpirun or srun, and mpirun under Slurm.
 _LAUNCHERS = (
     _Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK"),
     _Launcher("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     _Launcher("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"),
     _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
-    _Launcher("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"),
+    _SLURM,
 )
-LAUNCHER_VARIABLES = frozenset(name for launcher in _LAUNCHERS for name in launcher)
+_STEP_SIZE = "SLURM_STEP_NUM_TASKS"  # `srun --preserve-env` leaves SLURM_NTASKS at the job's
+LAUNCHER_VARIABLES = frozenset({_STEP_SIZE, *(name for each in _LAUNCHERS for name in each)})
 
 
 def _read_int(variable: str, low: int, high: int) -> int:
@@ -32,13 +35,30 @@ def _read_int(variable: str, low: int, high: int) -> int:
     return _arguments.integer("init", variable, number, low, high)
 
 
-def read_launcher() -> tuple[int, int, int | None]:
-    """The size, the rank and the local rank."""
+def _is_outside_srun() -> bool:
+    """sbatch and salloc set some of srun's variables for the one process that they start."""
+    if "SLURM_JOB_ID" not in os.environ or os.environ.get(_SLURM.rank, "0") != "0":
+        return False
+    return not os.environ.keys() & {"SLURM_STEP_ID", "SLURM_STEPID", _STEP_SIZE}
+
+
+def read_launcher() -> tuple[int, int, int | None] | None:
+    """The size, the rank and the local rank, or None with no launcher."""
     for launcher in _LAUNCHERS:
+        if launcher is _SLURM and os.environ.get(_STEP_SIZE):
+            launcher = launcher._replace(size=_STEP_SIZE)
         present = [name for name in launcher if os.environ.get(name)]
         if not present:
             continue
         missing = [name for name in (launcher.rank, launcher.size) if name not in present]
+        if launcher is _SLURM and _is_outside_srun():
+            if missing:
+                continue
+            if (tasks := os.environ[launcher.size]) != "1":
+                warn(
+                    f"init: SLURM_NTASKS={tasks}, but srun did not start this process, so no other "
+                    "rank may come; use srun, or set RANK=0 and WORLD_SIZE=1 to run alone"
+                )
         if missing:
             raise ValueError(
                 f"init: {' and '.join(present)} is set, but not {' and '.join(missing)}; start "
@@ -51,14 +71,25 @@ def read_launcher() -> tuple[int, int, int | None]:
             (_read_int(n, 0, _arguments.INT_MAX) for n in names if os.environ.get(n)), None
         )
         return size, _read_int(launcher.rank, 0, size - 1), local
-    return 1, 0, None
+    return None
 
 
-def read_master(size: int) -> tuple[str, int]:
+def read_job() -> str:
+    """The innermost launcher's id for this job, as "VARIABLE=value", or "" if it has none."""
+    for variable in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"):
+        if (value := os.environ.get(variable, "").strip()) not in (
+            "",
+            "none",
+        ):  # torchrun's default
+            return f"{variable}={value}".encode(errors="replace")[:120].decode(errors="ignore")
+    return ""
+
+
+def read_port(size: int) -> int:
     missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]
     if missing:
         raise ValueError(
             f"init: {size} ranks need a place to meet, but {' and '.join(missing)} is not set; "
             "set MASTER_ADDR and MASTER_PORT to rank 0's address and a free port, or pass store="
         )
-    return os.environ["MASTER_ADDR"], _read_int("MASTER_PORT", 1, 65535)
+    return _read_int("MASTER_PORT", 1, 65535)

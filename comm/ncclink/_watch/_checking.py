@@ -5,20 +5,48 @@ descriptions travel in one group too, so they wait for each other no more than i
 """
 
 import contextlib
+import hashlib
 import os
 import struct
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from .._base._errors import Error, MismatchError
 from .._bindings._tables import BY_CODE, COLLECTIVES, REDUCTIONS, TYPE_NAMES, Collective
 from .._calls._channel import HEADER_BYTES, Channel
-from .._calls._group import group
+from .._calls._group import group_for
 from .._calls._launch import PendingCall
 from .._handle._handle import Handle
 
-_MAGIC = b"nclkchk1"
-_RECORD = struct.Struct(f"<8siQiiii{HEADER_BYTES - 36}x")
+_MAGIC = b"nclkchk2"
+_SHAPE_BYTES = HEADER_BYTES - 40
+_RECORD = struct.Struct(f"<8siQiiiii{_SHAPE_BYTES}s")
 _SEND, _RECV = COLLECTIVES["send"], COLLECTIVES["recv"]
+
+
+def _digest(shape: Sequence[int]) -> bytes:
+    """Equal for shapes that lay values out alike, and empty for a flat one, which fits any."""
+    axes = [length for length in shape if length != 1]
+    if len(axes) < 2 or 0 in axes:
+        return b""
+    return b"#" + hashlib.sha256(repr(axes).encode()).hexdigest()[:12].encode()
+
+
+def _write_shape(shape: Sequence[int] | None) -> bytes:
+    digest = _digest(shape or ())
+    text = ",".join(map(str, shape or ())).encode()
+    return text if digest and len(text) <= _SHAPE_BYTES else digest
+
+
+def _read_shape(record: bytes) -> bytes:
+    return record[-_SHAPE_BYTES:].rstrip(b"\0")
+
+
+def _disagree(records: Sequence[bytes]) -> bool:
+    if len({record[:-_SHAPE_BYTES] for record in records}) > 1:
+        return True
+    shapes = set(map(_read_shape, records)) - {b""}
+    return len({_digest([*map(int, s.split(b","))]) if b"," in s else s for s in shapes}) > 1
 
 
 class _Comparison:
@@ -38,9 +66,8 @@ class _Comparison:
 
     def _record(self, operation: Collective, root: int) -> bytes:
         op, root = self._op * operation.reduces, root if operation.ranks else 0
-        return _RECORD.pack(
-            _MAGIC, operation.code, self._count, self._type, op, root, self.together
-        )
+        facts = operation.code, self._count, self._type, op, root, self.together, self.call.tag
+        return _RECORD.pack(_MAGIC, *facts, _write_shape(self.call.shape))
 
     def exchange(self, channel: Channel, own: int) -> None:
         others = own + HEADER_BYTES
@@ -59,21 +86,24 @@ class _Comparison:
                 "library's groupStart(); use `with ncclink.group()`"
             )
         if not self.is_transfer:
-            self.ranks_differ_in_number = len({_RECORD.unpack(each)[-1] for each in others}) > 1
-            return _describe_all(dict(enumerate(others))) if len(set(others)) > 1 else []
-        if others[0] == self._record(COLLECTIVES[self.operation.transpose], rank):
+            self.ranks_differ_in_number = len({_RECORD.unpack(each)[-3] for each in others}) > 1
+            return _describe_all(dict(enumerate(others))) if _disagree(others) else []
+        if not _disagree([others[0], self._record(COLLECTIVES[self.operation.transpose], rank)]):
             return []
         return _describe_all(dict(sorted({rank: own, self.root: others[0]}.items())))
 
 
 def _describe(record: bytes) -> str:
-    magic, code, count, nccl_type, op, root, together = _RECORD.unpack(record)
+    magic, code, count, nccl_type, op, root, together, tag, _ = _RECORD.unpack(record)
     if magic != _MAGIC:
         return "something else, or has no NCCLINK_CHECK"
     operation = BY_CODE[code]
     facts = [f"count={count}", f"type={TYPE_NAMES[nccl_type]}"] * (operation.name != "barrier")
     facts += [f"op={REDUCTIONS[op]}"] * operation.reduces
     facts += [f"{name}={root}" for name in operation.ranks]
+    facts += [f"tag={tag}"] * bool(tag)
+    if shape := _read_shape(record).decode(errors="replace"):
+        facts.append(f"shape=({shape.replace(',', ', ')})")
     company = f", in a group of {together} collectives" * (together > 1)
     return f"{operation.name}({', '.join(facts)}){company}"
 
@@ -119,7 +149,9 @@ def _compare(
     for handle, plan in plans.items():
         channels[handle].reserve(sum(each.size for each in plan))
         channels[handle].upload(b"".join(each.own for each in plan))
-    with group():
+    if not plans:
+        return []
+    with group_for(next(iter(plans.values()))[0].call.caller):
         for handle, plan in plans.items():
             place = channels[handle].bucket
             for each in plan:
@@ -128,9 +160,10 @@ def _compare(
     found = []
     for handle, plan in plans.items():
         areas = bytes(channels[handle].download(sum(each.size for each in plan)))
+        place = 0
         for each in plan:
-            found.append((each.call, each.differences(areas[: each.size])))
-            areas = areas[each.size :]
+            found.append((each.call, each.differences(areas[place : place + each.size])))
+            place += each.size
     return [(call, lines) for call, lines in found if lines]
 
 
@@ -160,25 +193,48 @@ def checker() -> Callable[[Sequence[PendingCall], bool], None] | None:
     return None if is_off else _compare_and_launch
 
 
+def _holding(
+    handles: list[Handle], caller: str, body: Callable[[dict[Handle, Channel]], None]
+) -> None:
+    """An ExitStack could be interrupted between taking a lock and noting it."""
+    if not handles:
+        return body({})
+    with Channel(handles[0], caller) as channel:
+        _holding(handles[1:], caller, lambda others: body({handles[0]: channel} | others))
+
+
 def _compare_and_launch(calls: Sequence[PendingCall], grouped: bool) -> None:
-    """Launches those on which the ranks agree, since other ranks may be waiting for them."""
-    plans: dict[Handle, list[_Comparison]] = {}
-    for call in calls:
-        plans.setdefault(call.handle, []).extend(_comparisons(call))
-    with contextlib.ExitStack() as stack:
-        channels = {h: stack.enter_context(Channel(h, calls[0].caller)) for h in plans}
-        try:
-            differing = _compare_in_rounds(channels, plans)
-        except BaseException as error:
-            for handle, channel in channels.items():
-                handle.work.hold(channel.host_memory)
-                handle.mark_cut_short("NCCLINK_CHECK", error)
-            error.add_note("NCCLINK_CHECK was comparing this call with the other ranks'.")
-            raise
-        with group() if grouped else contextlib.nullcontext():
-            for call in calls:
-                if not any(call is other for other, _ in differing):
-                    call.launch()
+    handles = list(dict.fromkeys(call.handle for call in calls))
+    _holding(handles, calls[0].caller, partial(_launch_agreed, calls, grouped))
+
+
+def _launch_agreed(
+    calls: Sequence[PendingCall], grouped: bool, channels: dict[Handle, Channel]
+) -> None:
+    """Other ranks may be waiting for the calls on which all agree."""
+    plans: dict[Handle, list[_Comparison]] = {handle: [] for handle in channels}
+    try:
+        for call in calls:
+            plans[call.handle] += _comparisons(call)
+            call.announce()
+        for handle in channels:
+            handle.history.is_muted = True
+        differing = _compare_in_rounds(channels, plans)
+        for handle in channels:
+            handle.history.is_muted = False
+        for call in calls:
+            call.withdraw()
+    except BaseException as error:
+        for handle, channel in channels.items():
+            handle.work.hold(channel.host_memory)
+            handle.mark_cut_short("NCCLINK_CHECK", error)
+        error.add_note("NCCLINK_CHECK was comparing this call with the other ranks'.")
+        raise
+    refused = {call for call, _ in differing}
+    with group_for(calls[0].caller) if grouped else contextlib.nullcontext():
+        for call in calls:
+            if call not in refused:
+                call.launch()
     if differing:
         listed = "".join(f"\n  {line}" for _, lines in differing for line in lines)
         raise MismatchError(

@@ -9,6 +9,7 @@ from typing import Any
 from .._base._errors import ClosedError, NcclError
 from .._bindings._tables import COLLECTIVES
 from .._calls import _launch
+from .._calls._group import expose
 from .._communicator import Communicator, open_handle
 from .._handle._handle import Handle
 from ._binding import nccl, require_shared_library
@@ -56,7 +57,7 @@ class LentCommunicator(nccl.NcclCommunicator):  # type: ignore[misc]
 
     @property
     def comm(self) -> int:
-        return 0 if self._source is None else self._handle("comm").pointer
+        return 0 if self._source is None else expose(self._handle("comm"))
 
     def destroy(self) -> None:
         if self._source is not None:

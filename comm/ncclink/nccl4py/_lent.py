@@ -22,6 +22,7 @@ from .._bindings import _linker, _nccl
 from .._bindings._library import require_same_nccl
 from .._bindings._tables import COLLECTIVES, Defect, has_defect
 from .._calls import _launch
+from .._calls._group import expose
 from .._communicator import Communicator, open_handle
 from .._handle._handle import Handle
 
@@ -91,7 +92,7 @@ class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
 
     @property
     def ptr(self) -> int:
-        return 0 if self._source is None else self._handle("ptr").pointer
+        return 0 if self._source is None else expose(self._handle("ptr"))
 
     @property
     def is_valid(self) -> bool:
@@ -109,11 +110,8 @@ class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
 
     def get_async_error(self) -> Any:
         handle = self._unless_closed("get_async_error")
-        handle.acquire_in_any_state(Deadline("get_async_error", handle.timeout))
-        try:
+        with handle.turn(Deadline("get_async_error", handle.timeout), any_state=True):
             return _bindings.Result(_nccl.async_state(handle.pointer))
-        finally:
-            handle.lock.release()
 
     def get_last_error(self) -> str:
         self._unless_closed("get_last_error")

@@ -202,8 +202,11 @@ cdef int run_request(size_t key, Request* request) except -1:
         stream = _adapters.hooks_of("torch").current_stream(handle.device)
         learn_stream(handle, call.stream, stream if stream.cuda_stream == call.stream else None)
     cdef bint was_usable = handle.refusal is None
+    shape = None
+    if handle.compare is not None:
+        shape = [request.shape[axis] for axis in range(request.dimensions)]
     try:
-        return launch(handle, caller, call, None, None, False)
+        return launch(handle, caller, call, None, None, False, shape)
     except BaseException:
         if was_usable and handle.refusal is not None:  # NCCL's own thread may still get to them
             handle.work.pin(hold(request.send), hold(request.recv))

@@ -11,6 +11,7 @@ from .._base._waiting import Deadline, run_on_helper
 from .._bindings._devices import choose_device
 from .._bindings._library import nccl_called_by, require_same_nccl
 from .._calls._group import refuse_inside_group
+from .._communicator import open_handle
 from .._config._config import Config
 from ._backend import ours_behind
 from ._compat import groups, tensors
@@ -18,7 +19,7 @@ from ._compat import groups, tensors
 
 def lend_handle(group: object, device: int | None) -> Loan | None:
     if (ours := ours_behind(group)) is not None:
-        return Loan(ours.communicator("borrow").unsafe_get_ptr())
+        return Loan(open_handle(ours.communicator("borrow"), "borrow").pointer)
     is_group = isinstance(group, dist.ProcessGroup)
     backend: Any = groups.backend_on(group, torch.device("cuda")) if is_group else group
     read = groups.handle_reader(backend)

@@ -1,5 +1,6 @@
 """torch's list-shaped and uneven collectives, made from NCCL's. Each runs inside a group."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -25,13 +26,15 @@ def same_size_and_type(caller: str, own: Tensor, listed: Tensor) -> None:
         )
 
 
-def apart(caller: str, x: Tensor, output: Tensor) -> None:
-    """Sends and receives in one group run at once, and each is only checked by itself."""
-    if not (x.is_contiguous() and output.is_contiguous()):
-        return  # then one of them is staged in memory of its own
-    start, other = x.data_ptr(), output.data_ptr()
-    if max(start, other) < min(start + x.nbytes, other + output.nbytes):
-        raise ValueError(f"{caller}: input and output overlap; pass separate tensors")
+def all_apart(caller: str, outputs: Sequence[Tensor]) -> None:
+    """A group checks the memory that NCCL writes, but results may also arrive by a copy."""
+    dense = [each for each in outputs if each.layout == torch.strided and each.numel()]
+    # Of a strided tensor, only the first element is compared.
+    spans = sorted((t.data_ptr(), t.nbytes if t.is_contiguous() else t.itemsize) for t in dense)
+    if any(
+        after < start + size for (start, size), (after, _) in itertools.pairwise(spans) if start
+    ):
+        raise ValueError(f"{caller}: the output tensors overlap; pass separate ones")
 
 
 def _is_even(tensors: Sequence[Tensor]) -> bool:

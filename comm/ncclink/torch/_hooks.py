@@ -10,11 +10,12 @@ from .._arrays._dlpack import TensorKind
 from .._base._adapters import Loan
 from .._base._errors import UnsupportedError
 from .._config._config import Config
-from ._compat import groups, tensors
+from ._compat import groups, profiler, tensors
 
 _LONGEST_STORE_TIMEOUT = 86400.0
 _LEGACY_STREAM = 1
 current_stream, lasts_while_held = torch.cuda.current_stream, tensors.is_pooled_stream
+profiled, profiler_switch = profiler.profiled, profiler.switch
 tensor_at, rpc_workers = tensors.tensor_at, groups.rpc_workers
 
 

@@ -12,8 +12,9 @@ from .._base._arguments import INT_MAX, integer
 from .._base._errors import UnsupportedError
 from .._bindings._devices import gpu_count
 from .._communicator import Communicator, open_handle
-from ._backend import NcclinkBackend, device_types, ours_behind
+from ._backend import NcclinkBackend, ours_behind
 from ._compat import backends, tensors
+from ._lifetime import device_types, timing_out_as_torch
 
 _serial_numbers = itertools.count()
 
@@ -22,24 +23,26 @@ def register_backend() -> None:
     backends.register_backend(_create, device_types)
 
 
-def _create(request: Any, config: object) -> NcclinkBackend:
+def _create(request: Any, config: object) -> Any:
     """torch calls this for `init_process_group` and `new_group`, with their `pg_options`."""
     named, device_id = backends.group_being_created(request)
-    if named and any(part.rpartition(":")[2] != backends.NAME for part in named.split(",")):
+    is_alone = all(part.rpartition(":")[2] == backends.NAME for part in named.split(","))
+    if not is_alone and not backends.TAKES_BACKENDS:
         raise UnsupportedError(
             f"before torch 2.16, the ncclink backend cannot share a group with another "
             f"({named!r}); use backend='ncclink', and new_group(backend='gloo') for CPU tensors"
         )
-    comm = Communicator.from_store(
-        request.store,
-        request.group_size,
-        request.group_rank,
-        config=config,
-        device=_choose_device(request.group_rank) if device_id is None else device_id,
-        timeout=request.timeout,
-    )
-    high_priority = getattr(config, "is_high_priority_stream", False)
-    return NcclinkBackend(comm, request.store, owns=True, high_priority=high_priority)
+    with timing_out_as_torch():
+        comm = Communicator.from_store(
+            request.store,
+            request.group_size,
+            request.group_rank,
+            config=config,
+            device=_choose_device(request.group_rank) if device_id is None else device_id,
+            timeout=request.timeout,
+        )
+    backend = NcclinkBackend(comm, request.store, owns=True, config=config)
+    return backends.as_whole_group(request, backend, named) if is_alone else backend
 
 
 def _choose_device(rank: int) -> int:

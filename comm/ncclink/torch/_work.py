@@ -2,19 +2,24 @@
 
 import contextlib
 import datetime
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 
-from .._base._errors import UnsupportedError
-from .._base._waiting import Deadline
-from .._calls._group import group, is_inside_group
+from .._base._errors import ClosedError, Error, UnsupportedError
+from .._base._waiting import Deadline, start_thread
+from .._calls._group import group_for, is_inside_group
 from .._calls._launch import check_health, hold_until_done
-from .._communicator import Communicator, open_handle
+from .._communicator import Communicator, open_handle, view_for_backend
 from .._handle._handle import Handle
+from .._handle._history import TIMED_OUT
+from ._compat import backends
+from ._compat.dispatcher import hide_from_dynamo
 
 Tensor = torch.Tensor
+_YES = ("1", "y", "yes", "t", "true")  # as torch reads them
 Future = torch.futures.Future[list[Tensor]]
 
 
@@ -26,17 +31,17 @@ class Staging:
         self.copies: list[tuple[Tensor, Tensor]] = []
 
     def source(self, tensor: Tensor) -> Tensor:
-        return tensor if _is_plain(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
+        return tensor if is_plain(tensor) else tensor.resolve_conj().resolve_neg().contiguous()
 
     def target(self, tensor: Tensor, keep_values: bool = False) -> Tensor:
-        if _is_plain(tensor):
+        if is_plain(tensor):
             return tensor
         staged = self.source(tensor) if keep_values else tensor.new_empty(tensor.shape)
         self.copies.append((tensor, staged))
         return staged
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     if tensor.layout != torch.strided:
         return True  # the communicator refuses it by name
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
@@ -48,17 +53,19 @@ Step = Callable[[Staging], object]
 class Work(dist.Work):
     """One call, or a batch of them that starts together."""
 
-    def __init__(self, launcher: "Launcher") -> None:
+    # Most calls end at once, and never set these.
+    stream: torch.cuda.Stream | None = None
+    end: torch.cuda.Event | None = None
+    future: Future | None = None
+    failure: BaseException | None = None
+    host_timeout: float | None = None  # set for a barrier, whose `wait` blocks the host
+
+    def __init__(self, launcher: "Launcher", caller: str, results: Sequence[Tensor] = ()) -> None:
         super().__init__()
-        self.launcher = launcher
+        self.launcher, self.caller = launcher, caller
         self.steps: list[Step] = []
         self.tensors: list[Tensor] = []  # held until a stream has been made to wait for the work
-        self.results: list[Tensor] = []
-        self.handle: Handle | None = None
-        self.stream: torch.cuda.Stream | None = None
-        self.end: torch.cuda.Event | None = None
-        self.future: Future | None = None
-        self.failure: BaseException | None = None
+        self.results = list(results)
 
     def _require_running(self) -> None:
         if self.steps:  # waiting for part of an open batch starts what it holds so far
@@ -66,22 +73,25 @@ class Work(dist.Work):
         if self.failure is not None:
             raise self.failure
         if self._was_cut_short():
-            assert self.handle is not None
-            self.handle.require_open("Work.wait")
+            self.launcher.handle.require_open(self.caller)
 
     def _was_cut_short(self) -> bool:
         """An abort lets the stream drain, so its events alone would report success."""
-        handle = self.handle
-        return handle is not None and (handle.aborted or handle.failure is not None)
+        handle = self.launcher.handle
+        return handle.aborted or handle.failure is not None
 
+    @hide_from_dynamo
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         """Makes the current stream wait. With a timeout, the host waits too."""
         self._require_running()
-        if self.end is not None and self.handle is not None:
-            if timeout:
-                _await_event(self.end, self.handle, Deadline("Work.wait", timeout))
+        handle = self.launcher.handle
+        if self.launcher.waits_block and not handle.closed:
+            handle.synchronize(Deadline(self.caller, timeout or self.host_timeout, handle.timeout))
+        if self.end is not None:
+            if limit := timeout or self.host_timeout:
+                _await_event(self.end, handle, Deadline(self.caller, limit))
                 self._require_running()
-            torch.cuda.current_stream(self.handle.device).wait_event(self.end)
+            torch.cuda.current_stream(handle.device).wait_event(self.end)
         self.tensors.clear()
         return True
 
@@ -103,6 +113,8 @@ class Work(dist.Work):
         """Complete at once. Waiting for it, or a callback, orders streams after the work."""
         self._require_running()
         if self.future is None:
+            if self.stream is None and any(each.is_cuda for each in self.results or self.tensors):
+                self.stream = torch.cuda.current_stream(self.launcher.handle.device)
             self.future = torch.futures.Future(
                 devices=None if self.stream is None else [self.stream.device]
             )
@@ -113,40 +125,83 @@ class Work(dist.Work):
                 self.future.set_result(self.results or list(self.tensors))
         return self.future
 
+    def get_future_result(self) -> "torch.futures.Future[int]":
+        """Completes, with the number of a `WorkResult`, once the work has ended on the GPU."""
+        if self.steps:
+            self.launcher.launch(self, True)
+        future: torch.futures.Future[int] = torch.futures.Future()
+
+        def complete() -> None:
+            future.set_result(backends.work_result(self._await_outcome()))
+
+        if self.end is None or start_thread(complete) is None:
+            complete()
+        return future
+
+    def _await_outcome(self) -> str:
+        handle = self.launcher.handle
+        deadline = Deadline(self.caller, self.host_timeout or handle.timeout)
+        try:
+            while self.end is not None and not self.end.query():
+                check_health(handle, self.caller)
+                deadline.pause("its work")
+            self._require_running()
+        except (Error, TimeoutError) as error:
+            timed_out = isinstance(error, TimeoutError) or handle.history.state == TIMED_OUT
+            return "TIMEOUT" if timed_out else "COMM_ERROR"
+        except Exception:
+            return "UNKNOWN"
+        return "SUCCESS"
+
 
 def _await_event(event: torch.cuda.Event, handle: Handle, deadline: Deadline) -> None:
     while not event.query():
         check_health(handle, deadline.caller)
         try:
-            deadline.pause("a collective; a peer may have died, or not made the same call")
-        except TimeoutError:
-            handle.mark_stalled(f"{deadline.caller} timed out")
-            raise
+            deadline.pause("its work")
+        except TimeoutError as error:
+            raise handle.give_up(deadline.caller, error) from None
 
 
 class Launcher:
-    """Synchronous calls go on the current stream, and the others on a stream of the group's."""
+    """Synchronous calls go on the current stream, and the others on a stream of the group's.
 
-    def __init__(self, open_communicator: Callable[[], Communicator], high_priority: bool) -> None:
-        self._open_communicator = open_communicator
-        self._priority = -1 if high_priority else 0
-        self.launches = 0
+    It is also the backend's hold on its communicator.
+    """
+
+    def __init__(self, comm: Communicator, high_priority: bool) -> None:
+        self.comm: Communicator | None = comm
+        self.handle = open_handle(comm, "torch.distributed")
+        self.high_priority, self.launches = high_priority, 0
+        self.waits_block = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").lower() in _YES
+        self._view = view_for_backend(comm)
         self._side: torch.cuda.Stream | None = None
+
+    def open(self, caller: str) -> Communicator:
+        if self.comm is None:
+            raise ClosedError(f"{caller}: this process group was destroyed")
+        open_handle(self.comm, caller)
+        return self.comm
+
+    def begin(self, caller: str) -> Communicator:
+        """What the next call is made on."""
+        self.open(caller)
+        if is_inside_group():
+            raise UnsupportedError(
+                f"{caller}: torch.distributed cannot run inside `with ncclink.group()`, since its "
+                "copies and events would come before the work; move the call out, or use "
+                "batch_isend_irecv"
+            )
+        self.launches += 1
+        return self._view
 
     def launch(self, work: Work, asynchronous: bool) -> None:
         steps, work.steps = work.steps, []
-        self.launches += 1
         try:
-            if is_inside_group():
-                raise UnsupportedError(
-                    "torch.distributed cannot run inside `with ncclink.group()`, since its copies "
-                    "and events would come before the work; move the call out, or use "
-                    "batch_isend_irecv"
-                )
-            staging = Staging(self._open_communicator())
-            work.handle = open_handle(staging.comm, "torch.distributed")
-            with torch.no_grad(), self._on_stream(work, work.handle, asynchronous):
-                with group():
+            staging = Staging(self.begin(work.caller))
+            aside = asynchronous and any(tensor.is_cuda for tensor in work.tensors)
+            with torch.no_grad(), self._aside(work) if aside else contextlib.nullcontext():
+                with group_for(work.caller):
                     for step in steps:
                         step(staging)
                 for tensor, staged in staging.copies:
@@ -156,14 +211,10 @@ class Launcher:
             raise
 
     @contextlib.contextmanager
-    def _on_stream(self, work: Work, handle: Handle, asynchronous: bool) -> Iterator[None]:
-        if any(tensor.is_cuda for tensor in work.tensors):
-            work.stream = torch.cuda.current_stream(handle.device)
-        if work.stream is None or not asynchronous:
-            yield
-            return
-        self._side = self._side or torch.cuda.Stream(handle.device, self._priority)
-        self._side.wait_stream(work.stream)
+    def _aside(self, work: Work) -> Iterator[None]:
+        device = self.handle.device
+        self._side = self._side or torch.cuda.Stream(device, -1 if self.high_priority else 0)
+        self._side.wait_stream(torch.cuda.current_stream(device))
         work.stream = self._side
         with torch.cuda.stream(self._side):
             try:
@@ -171,5 +222,6 @@ class Launcher:
             finally:
                 work.end = self._side.record_event()
                 # The Work, or the whole group, may be dropped without a wait.
-                hold_until_done(handle, self._side.cuda_stream, work.tensors)
+                storages = [t.untyped_storage() for t in work.tensors if t.layout == torch.strided]
+                hold_until_done(self.handle, self._side.cuda_stream, storages)
         work.get_future()  # now, or it would also wait for whatever comes next on this stream

@@ -91,6 +91,11 @@ def _variables(found: Facts) -> _Found:
             problem = f"{row['name']!r} ({row['source']}) is not a name that is read"
             form = "=value, with no spaces, quotes or `export`" * (row["source"] != "environment")
             yield "misspelt", problem, f"if you meant {meant}, write {meant}{form}"
+        if "read_as" in row:
+            problem = (
+                f"NCCL reads {row['name']}={row['value']!r} ({row['source']}) as {row['read_as']}"
+            )
+            yield "misread", problem, "write a plain decimal number, such as 1 for true"
 
 
 def find(found: Facts) -> list[Facts]:

@@ -17,12 +17,13 @@ from ._steps import PACKAGES, run_steps, step
 from ._survey import is_installed
 
 _HOST = "ncclink's host library"
+_ALONE = 1, 0, None
 
 
 def is_under_launcher() -> bool:
     """A Slurm allocation of one task is a shell, more likely than a launch."""
     try:
-        return read_launcher()[0] > 1 or "TORCHELASTIC_RUN_ID" in os.environ
+        return (read_launcher() or _ALONE)[0] > 1 or "TORCHELASTIC_RUN_ID" in os.environ
     except ValueError:
         return False
 
@@ -118,5 +119,5 @@ def run_as_one_rank(timeout: float) -> Facts:
     except Exception as error:
         steps = _failure(error)
     watchdog.cancel()
-    size, rank, _ = read_launcher()
+    size, rank, _ = read_launcher() or _ALONE
     return _verdict(f"{engine} with the launcher's {size} rank(s)", steps) | {"rank": rank}

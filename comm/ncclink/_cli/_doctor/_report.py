@@ -35,6 +35,8 @@ def _gpus(gpus: Facts) -> list[str]:
 
 
 def _variable(row: Facts) -> str:
+    if "read_as" in row:
+        return f"{row['name']}={row['value']!r} ({row['source']}) is read as {row['read_as']}"
     if "overrides" in row:
         return f"{row['name']}={row['value']!r} ({row['source']}) overrides {row['overrides']}"
     return f"{row['name']!r} ({row['source']}) looks like {row['probably_meant']}"
@@ -65,7 +67,7 @@ def of_survey(found: Facts) -> str:
             _package(*each) for each in found["packages"].items()
         ],
         "Machine": [*_gpus(found["gpus"]), memory],
-        "Settings that override a config, or look misspelt": list(
+        "Settings that override a config, or look mistyped": list(
             map(_variable, found["variables"])
         ),
         "Problems": problems,

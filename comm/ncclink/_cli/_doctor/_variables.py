@@ -1,9 +1,9 @@
-"""The settings that override a config or look misspelt. No other variable is ever shown."""
+"""The settings that override a config, or look mistyped. No other variable is ever shown."""
 
 import difflib
 import re
 
-from ..._config._environment import read_variables
+from ..._config._environment import parse_int, read_variables
 from ..._config._struct import FIELDS
 from ._probes import Facts
 
@@ -11,14 +11,18 @@ from ._probes import Facts
 _COMMON = (
     "ALGO BUFFSIZE COMM_ID CONF_FILE CROSS_NIC CUMEM_ENABLE DEBUG DEBUG_FILE DEBUG_SUBSYS "
     "IB_DISABLE IB_GID_INDEX IB_HCA IB_TIMEOUT MAX_NCHANNELS MIN_NCHANNELS NET_GDR_LEVEL "
-    "NET_PLUGIN NVLS_ENABLE P2P_DISABLE P2P_LEVEL PROTO SHM_DISABLE SOCKET_FAMILY SOCKET_IFNAME "
-    # Read by frameworks, or set by build tools and container images.
+    "NET_PLUGIN NVLS_ENABLE P2P_DISABLE P2P_LEVEL PROTO SHM_DISABLE SOCKET_FAMILY SOCKET_IFNAME"
+)
+# Read by frameworks, or set by build tools and container images.
+_OTHERS = (
     "ASYNC_ERROR_HANDLING BLOCKING_WAIT DESYNC_DEBUG HOME INCLUDE_DIR LIB_DIR ROOT_DIR VERSION "
     "TIMEOUT"
 )
 _OURS = ("NCCLINK_CHECK", "NCCLINK_LIBRARY")
 _PREFIX = re.compile(r"(?:NCCLINK|N+C+L+)_(.+)")
 _CLOSE_ENOUGH = 0.8
+_WORDS_FOR_YES, _WORDS_FOR_NO = ("true", "yes", "on", "y"), ("false", "no", "off", "n")
+_NUMERIC = re.compile(r"_(DISABLE|ENABLE|TIMEOUT|NCHANNELS|BUFFSIZE|GID_INDEX|CROSS_NIC)$")
 
 
 def _probably_meant(name: str, known: set[str]) -> str | None:
@@ -37,14 +41,36 @@ def _probably_meant(name: str, known: set[str]) -> str | None:
     return by_tail[close[0]] if close and abs(len(close[0]) - len(match[1])) <= 2 else None
 
 
+def _misread_as(name: str, text: str, is_number: bool) -> int | None:
+    """NCCL reads a number with C's strtoll, which takes what it can, and 0 if that is nothing."""
+    word = text.strip().strip("'\"").lower()
+    meant = 1 if word in _WORDS_FOR_YES else int(word) if re.fullmatch(r"-?\d+", word) else None
+    if is_number or _NUMERIC.search(name):
+        if meant is None and (word in _WORDS_FOR_NO or re.fullmatch(r"0x[\da-f]+|", word)):
+            return None
+    elif word not in _WORDS_FOR_YES:
+        return None
+    read = parse_int(text)
+    return None if read == meant else read
+
+
 def review(version: int, in_libraries: set[str]) -> list[Facts]:
     fields = {variable: field.name for field in FIELDS.values() for variable in field.variables}
-    known = {*in_libraries, *fields, *_OURS, *(f"NCCL_{name}" for name in _COMMON.split())}
+    nccls = {*in_libraries, *fields, *(f"NCCL_{name}" for name in _COMMON.split())} - {*_OURS}
+    known = {*nccls, *_OURS, *(f"NCCL_{name}" for name in _OTHERS.split())}
     rows: list[Facts] = []
     for name, (text, source) in sorted(read_variables(version).items()):
         where = source.removeprefix(name).removeprefix(" in ") or "environment"
+        row: Facts = {"name": name, "source": where, "value": text}
         if name in fields:
-            rows.append({"name": name, "source": where, "value": text, "overrides": fields[name]})
+            row["overrides"] = fields[name]
+        is_text = name in fields and FIELDS[fields[name]].type is str
+        if name in nccls and not is_text and "DEBUG" not in name:
+            is_number = name in fields and fields[name] != "cta_policy"  # which has names too
+            if (read := _misread_as(name, text, is_number)) is not None:
+                row["read_as"] = read
+        if "overrides" in row or "read_as" in row:
+            rows.append(row)
         elif name not in known and (meant := _probably_meant(name, known)):
             rows.append({"name": name, "source": where, "probably_meant": meant})
     return rows

@@ -1,5 +1,7 @@
 """What torch expects of a backend that is written in Python."""
 
+import contextlib
+import datetime
 import functools
 import inspect
 import sys
@@ -12,12 +14,14 @@ import torch.distributed as dist
 
 from ..._base._errors import UnsupportedError
 from . import changed, if_present, needed_for
+from .dispatcher import hide_from_dynamo
 from .groups import OLDER_NAMES, world
 
 _C: Any = torch._C
 NAME = "ncclink"
 _RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))  # so a nightly counts as its release
 _BACKEND, _LENDING = 'the "ncclink" backend', "as_process_group"
+_LONGEST_TIMEOUT = 1e9
 # Before 2.14 a `Backend` cannot be written in Python, and up to 2.15 torch wraps its `Work` in an
 # object that never completes. There the backend poses as a whole `ProcessGroup`.
 TAKES_BACKENDS = _RELEASE >= (2, 16)
@@ -39,21 +43,91 @@ def _frame_of(code: CodeType) -> FrameType | None:
     return frame
 
 
-@needed_for(_BACKEND)
-def group_being_created(request: Any) -> tuple[str | None, torch.device | None]:
-    """torch's `backend` argument, where that must name no other, and its `device_id`."""
-    if TAKES_BACKENDS:
-        return None, request.process_group.bound_device_id
+def _creating_frame() -> FrameType:
     code = _code_of(dist.distributed_c10d._new_process_group_helper, "backend", "device_id")
     if (frame := _frame_of(code)) is None:
         raise changed(_BACKEND, f"{code.co_name} no longer creates it")
-    return str(frame.f_locals["backend"]), frame.f_locals["device_id"]
+    return frame
 
 
-def length_of_unannounced_batch() -> int:
-    """Before 2.14, `batch_isend_irecv` makes a Python group's calls one by one, unannounced."""
-    frame = None if TAKES_BACKENDS else _frame_of(_code_of(dist.batch_isend_irecv, "p2p_op_list"))
-    return 0 if frame is None else len(frame.f_locals["p2p_op_list"])
+@needed_for(_BACKEND)
+def group_being_created(request: Any) -> tuple[str, torch.device | None]:
+    """torch's `backend` argument, or "" if a newer torch hides it, and its `device_id`."""
+    if not TAKES_BACKENDS:
+        return str((values := _creating_frame().f_locals)["backend"]), values["device_id"]
+    named = ""
+    with contextlib.suppress(AttributeError, UnsupportedError):
+        named = str(_creating_frame().f_locals["backend"])
+    return named, request.process_group.bound_device_id
+
+
+class _OurGroup(getattr(dist, "ProcessGroup", object)):  # type: ignore[misc]
+    """torch's own class calls every backend that it does not know "custom"."""
+
+    def getBackendName(self) -> str:
+        return NAME
+
+
+def _run_on(group: Any, backend: Any, devices: Sequence[str]) -> Any:
+    group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
+    for device in devices:
+        group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+    return group
+
+
+@needed_for(_BACKEND)
+def as_whole_group(request: Any, backend: Any, named: str) -> Any:
+    """What to give torch for a group that has no other backend."""
+    c10d = _C._distributed_c10d
+    if not TAKES_BACKENDS or c10d.get_debug_level() == c10d.DebugLevel.DETAIL:  # which wraps it
+        return backend
+    theirs = request.process_group
+    group = _OurGroup(theirs.get_group_store(), request.group_rank, request.group_size)
+    group.bound_device_id = theirs.bound_device_id
+    devices = [part.partition(":")[0] for part in named.split(",") if ":" in part]
+    return _run_on(group, backend, devices or backend.device_types())
+
+
+class Exchange:
+    """One call of `batch_isend_irecv`, which makes its transfers one by one, unannounced."""
+
+    caller = "batch_isend_irecv"
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame, self.length = frame, len(frame.f_locals["p2p_op_list"])
+
+    def is_running(self) -> bool:
+        return _frame_of(self._frame.f_code) is self._frame
+
+
+def running_exchange() -> Exchange | None:
+    frame = _frame_of(_code_of(dist.batch_isend_irecv, "p2p_op_list"))
+    return None if frame is None else Exchange(frame)
+
+
+def is_called_by_all_reduce() -> bool:
+    """Whether `dist.all_reduce` has called the function that asks."""
+    caller = sys._getframe(1).f_back
+    return caller is not None and caller.f_code is _code_of(dist.all_reduce)
+
+
+@needed_for(_BACKEND)
+def options_with(config: Any, seconds: float) -> Any:
+    """torch's options if the group was made with some, or else plain ones."""
+    plain = _C._distributed_c10d.Backend.Options
+    options = config if isinstance(config, plain) else plain(NAME)
+    options._timeout = datetime.timedelta(seconds=min(seconds, _LONGEST_TIMEOUT))
+    return options
+
+
+@needed_for(_BACKEND)
+def timeout_in(options: Any) -> Any:
+    return options._timeout
+
+
+@needed_for(_BACKEND)
+def work_result(name: str) -> int:
+    return int(getattr(_C._distributed_c10d.WorkResult, name))
 
 
 @needed_for(_BACKEND)
@@ -102,16 +176,13 @@ class _OwnNumbering(dict[int, int]):
         return self._rank if _frame_of(self._get_rank) else super().__getitem__(key)
 
 
-class NamedGroup(getattr(dist, "ProcessGroup", object)):  # type: ignore[misc]
+class NamedGroup(_OurGroup):
     """A group with no store, which can keep a `DeviceMesh` from being built on it."""
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)  # before 2.14, the form with a store cannot be subclassed
         self._name = ""
         self.refused_caller: CodeType | None = None
-
-    def getBackendName(self) -> str:
-        return NAME
 
     def getGroupName(self) -> str:
         if (
@@ -132,7 +203,7 @@ class NamedGroup(getattr(dist, "ProcessGroup", object)):  # type: ignore[misc]
 class _GroupAsBackend(NamedGroup):
     """The private members that an older torch expects of a group, which has them from backends."""
 
-    supports_splitting = supports_shrinking = supports_time_estimate = False
+    supports_time_estimate = False
     store: object = None
     _description = "undefined"
 
@@ -182,8 +253,10 @@ class Backend(Base):  # type: ignore[misc]
     """A subclass gives `device_types` and `count_calls`, beside torch's public methods."""
 
     def __init_subclass__(cls) -> None:
-        for name, older in OLDER_NAMES.items():
-            setattr(cls, older, getattr(cls, name))
+        for name, method in list(vars(cls).items()):
+            if inspect.isfunction(method) and not name.startswith("_"):
+                setattr(cls, name, hide_from_dynamo(method))
+                setattr(cls, OLDER_NAMES.get(name, name), getattr(cls, name))
 
     def _set_sequence_number_for_group(self) -> None:
         pass
@@ -228,6 +301,17 @@ def _first_tensor(values: Any) -> Any:
     return None
 
 
+@needed_for("DDP's join")
+def readable_from_cpp(work: Any) -> Any:
+    """DDP's `join` reads a result from C++, where an older torch has none for a Python `Work`."""
+    if TAKES_BACKENDS or "torch.distributed.algorithms.join" not in sys.modules:
+        return work
+    join = sys.modules["torch.distributed.algorithms.join"].Join
+    if _frame_of(join.notify_join_context.__code__) is None:
+        return work
+    return _C._distributed_c10d._create_work_from_future(work.get_future())
+
+
 def prepare_for_removal(backend: Any) -> None:
     """`destroy_process_group` deletes the entry that `lend` leaves out on an older torch."""
     if not TAKES_BACKENDS and backend in world().pg_map:
@@ -239,10 +323,7 @@ def lend(backend: Any, name: str, ranks: Sequence[int] | None) -> Any:
     """A group on `backend`, entered in torch's tables as one from `new_group` is."""
     devices, tables, group = backend.device_types(), world(), backend
     if TAKES_BACKENDS:
-        group = NamedGroup(backend.rank(), backend.size())
-        group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
-        for device in devices:
-            group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+        group = _run_on(NamedGroup(backend.rank(), backend.size()), backend, devices)
     group._set_group_name(name)
     if ranks is None:  # every form of this call asks for the name
         group.refused_caller = _code_of(dist.device_mesh.DeviceMesh.from_group)

@@ -24,6 +24,8 @@ class Shortcuts(NamedTuple):
     is_neg: int
     is_conj: int
     requires_grad: int
+    version_counter: int
+    bump_version: int  # 0 unless a null counter marks the tensors for which it would throw
     current_cuda_stream: int  # 0 in a build without CUDA
     getters: tuple[int, ...]
 
@@ -45,13 +47,31 @@ def find_shortcuts() -> Shortcuts | None:
         address("_ZN2at6native6is_negERKNS_6TensorE"),
         address("_ZN2at6native7is_conjERKNS_6TensorE"),
         address("_ZNK3c1010TensorImpl13requires_gradEv"),
+        address("_ZN5torch8autograd4impl15version_counterERKN2at6TensorE"),
+        address("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"),
         address("aoti_torch_get_current_cuda_stream"),
         tuple(address(f"aoti_torch_{name}") for name in _GETTERS),
     )
     probe = torch.empty(0, device="cpu")
     member = ctypes.c_size_t.from_address(id(probe) + found.member_offset).value
     complete = found.is_neg and found.is_conj and found.requires_grad and all(found.getters)
-    return found if complete and member == getattr(probe, "_cdata", None) else None
+    if not complete or member != getattr(probe, "_cdata", None):
+        return None
+    return found if _shows_missing_counters(found) else found._replace(bump_version=0)
+
+
+def _shows_missing_counters(found: Shortcuts) -> bool:
+    if not found.version_counter:
+        return False
+    counter_of = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_size_t), ctypes.c_size_t)(
+        found.version_counter
+    )
+    has_counter = []
+    for for_inference in (False, True):
+        with torch.inference_mode(for_inference):
+            probe = torch.empty(0, device="cpu")
+        has_counter.append(bool(counter_of(id(probe) + found.member_offset)[0]))
+    return has_counter == [True, False]
 
 
 def require_exchange_api() -> None:

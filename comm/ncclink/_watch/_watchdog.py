@@ -1,0 +1,123 @@
+"""One thread that reports work which has outlived its communicator's timeout.
+
+On a GPU such a stall often shows in the user's own wait, where no deadline of ours reaches.
+"""
+
+import logging
+import os
+import threading
+import time
+import weakref
+from dataclasses import dataclass
+
+from .._base._errors import Error
+from .._base._waiting import SLICE, start_thread
+from .._bindings import _nccl
+from .._handle._handle import Handle
+from .._handle._history import CUT_OFF, TIMED_OUT
+from ._stalls import investigate
+
+_LOOKS_PER_TIMEOUT = 10
+_LONGEST_NAP, _LONGEST_NAP_IF_FATAL = 60.0, 1.0
+_GRACE = 0.5  # a wait of ours that has the same limit speaks first
+
+
+@dataclass
+class _Awaited:
+    """A handle's calls up to `number`."""
+
+    number: int
+    since: float
+    ticket: int | None = None
+    is_reported: bool = False
+
+
+class _Watchdog:
+    def __init__(self) -> None:
+        self._watched: weakref.WeakKeyDictionary[Handle, _Awaited | None]
+        self._watched = weakref.WeakKeyDictionary()
+        self._changed = threading.Condition(threading.Lock())
+        self._is_running = False
+        self._next_look = 0.0
+
+    def watch(self, handle: Handle) -> None:
+        with self._changed:
+            self._watched[handle] = None
+            if not self._is_running:
+                self._is_running = start_thread(self._run, "ncclink-watchdog") is not None
+            elif time.monotonic() + _nap(handle) < self._next_look:
+                self._changed.notify()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                nap = min(map(_nap, self._open()), default=_LONGEST_NAP)
+                self._next_look = time.monotonic() + nap
+                self._changed.wait(nap)
+            self._look_at_all()
+
+    def _open(self) -> list[Handle]:
+        return [h for ref in self._watched.keyrefs() if (h := ref()) is not None and not h.closed]
+
+    def _look_at_all(self) -> None:
+        for handle in self._open():
+            try:
+                if handle.refusal is None:
+                    self._look(handle)
+            except Error:  # a capture is in the way, or CUDA has failed, which the next call shows
+                continue
+            except Exception:
+                logging.getLogger("ncclink").exception("the watchdog could not check on some work")
+
+    def _look(self, handle: Handle) -> None:
+        history, awaited = handle.history, self._watched[handle]
+        if awaited is None or _is_over(handle, awaited):
+            awaited = self._watched[handle] = None
+            if history.finished < history.number:
+                awaited = self._watched[handle] = _Awaited(history.number, time.monotonic())
+                _is_over(handle, awaited)
+        elif not awaited.is_reported:
+            if handle.owned and (code := handle.poll_error()):
+                awaited.is_reported = True
+                _report(handle, str(_nccl.error_for(code, "work has failed")), CUT_OFF)
+            elif _is_overdue(handle, awaited):
+                awaited.is_reported = True
+                _report(handle, f"work has not finished within {handle.timeout:g} s", TIMED_OUT)
+
+
+def _is_overdue(handle: Handle, awaited: _Awaited) -> bool:
+    if awaited.ticket is None and (handle.nonblocking or _nccl.is_host()):
+        return False  # the call is still running, under a deadline of its own
+    return time.monotonic() > max(awaited.since + handle.timeout, handle.excused_until) + _GRACE
+
+
+def _report(handle: Handle, opening: str, state: int) -> None:
+    if handle.on_stall is not None:  # the others must hear that this rank ends because of the stall
+        handle.history.set_state(state)
+    logging.getLogger("ncclink").error("%s", investigate(handle, opening, state == TIMED_OUT))
+    if handle.on_stall is not None:
+        handle.on_stall()
+
+
+def _nap(handle: Handle) -> float:
+    longest = _LONGEST_NAP if handle.on_stall is None else _LONGEST_NAP_IF_FATAL
+    return min(max(handle.timeout / _LOOKS_PER_TIMEOUT, SLICE), longest)
+
+
+def _is_over(handle: Handle, awaited: _Awaited) -> bool:
+    history = handle.history
+    if history.finished >= awaited.number or history.number < awaited.number:
+        return True
+    if awaited.ticket is None:
+        if history.returned < awaited.number:
+            return False
+        awaited.ticket, awaited.since = handle.work.seal(), time.monotonic()
+    if handle.work.is_done(awaited.ticket):
+        history.finish_up_to(awaited.number)
+        return True
+    return False
+
+
+_watchdog = _Watchdog()
+os.register_at_fork(after_in_child=lambda: _Watchdog.__init__(_watchdog))
+watch = _watchdog.watch

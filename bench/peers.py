@@ -27,7 +27,7 @@ COMPARISONS = (
     ("the same, with NCCL's enqueue cost", "borrowed, slowed", "torch's backend, slowed", 0),
     ("own, beside nccl4py", "own", "nccl4py", 20),
     ("own, beside a ctypes wrapper", "own", "ctypes", 12),
-    ("dist.all_reduce on our backend", "our backend", "torch's backend", 0),
+    ("dist.all_reduce on our backend", "our backend", "torch's backend", 1),
 )
 
 

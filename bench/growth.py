@@ -1,0 +1,83 @@
+"""Costs that must grow no faster than the number of ranks, or of a group's calls."""
+
+import multiprocessing
+import os
+import statistics
+import time
+
+import ncclink
+from bench.report import Row, compare, interleave
+from ncclink._communicator import open_handle
+from ncclink._watch._stalls import investigate
+
+FEW_RANKS, MANY_RANKS, FEW_CALLS, MANY_CALLS = 8, 64, 1000, 8000
+SLACK = 1.5
+
+
+def _diagnosis(size: int) -> float:
+    """One rank asks all the others, whose histories are full."""
+    import numpy
+
+    context = multiprocessing.get_context("fork")
+    address, done = ("127.0.0.1", int(os.environ["MASTER_PORT"])), context.Event()
+    ours, theirs = context.Pipe()
+
+    def rank_main(rank: int) -> None:
+        with ncclink.Communicator.from_address(*address, size, rank) as comm:
+            for _ in range(256):
+                comm.all_reduce(numpy.zeros(1))
+            if rank == 0:
+                times = []
+                for _ in range(11):
+                    start = time.perf_counter()
+                    assert investigate(open_handle(comm, "bench"), "").missing == ()
+                    times.append(time.perf_counter() - start)
+                theirs.send(statistics.median(times))
+                done.set()
+            done.wait(300)
+
+    ranks = [context.Process(target=rank_main, args=(rank,)) for rank in range(size)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert ours.poll()
+    return ours.recv()
+
+
+def _group(comm: ncclink.Communicator, calls: int, to_self: bool) -> float:
+    import numpy
+
+    sent, received = list(numpy.zeros((calls, 1))), list(numpy.zeros((calls, 1)))
+    start = time.perf_counter()
+    with ncclink.group():
+        for x in sent:
+            comm.send(x, 0) if to_self else comm.all_reduce(x)
+        for out in received if to_self else ():
+            comm.recv(out, 0)
+    return time.perf_counter() - start
+
+
+def _measure() -> list[Row]:
+    few, many = _diagnosis(FEW_RANKS), _diagnosis(MANY_RANKS)
+    limit = SLACK * (MANY_RANKS - 1) / (FEW_RANKS - 1)
+    times = f"{many * 1e3:.1f} ms on {MANY_RANKS} ranks, {few * 1e3:.1f} ms on {FEW_RANKS}"
+    measured = f"{many / few:.1f} x ({times})"
+    rows = [Row("growth: a diagnosis", measured, f"<= {limit:g}", many / few <= limit)]
+    for work, to_self in ("a group of sends to self", True), ("a group in check mode", False):
+        os.environ["NCCLINK_CHECK"] = str(int(not to_self))
+        with ncclink.init() as comm:
+            contenders = {
+                f"{calls} calls": lambda c=calls, s=to_self: _group(comm, c, s)
+                for calls in (MANY_CALLS, FEW_CALLS)
+            }
+            ratio, times = compare(interleave(contenders, 5), *contenders)
+        limit = SLACK * MANY_CALLS / FEW_CALLS
+        rows.append(
+            Row(f"growth: {work}", f"{ratio:.1f} x ({times})", f"<= {limit:g}", ratio <= limit)
+        )
+    return rows
+
+
+def rows() -> list[Row]:
+    return ncclink.testing.run(_measure, 1, 600, host=True)[0]

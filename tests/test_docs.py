@@ -112,4 +112,7 @@ def test_links_lead_somewhere():
             assert path.exists(), (page, target)
             if anchor:
                 titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
-                assert anchor in [title.replace(" ", "-") for title in titles], (page, anchor)
+                assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], (
+                    page,
+                    anchor,
+                )

@@ -73,11 +73,15 @@ def play(engine, plan, rank, address, ready):
                 comm.broadcast(array(), root=(rank + 1) % plan.size)
                 comm.synchronize()
         time.sleep(PATIENCE)
-    with pytest.raises(ncclink.StallError) as caught:
+    with pytest.raises(ncclink.Error) as caught:
         make_call(comm, plan, array)
     stall, call = caught.value, "recv" if plan.call == "ring" else plan.call
-    assert (stall.call, stall.missing) == (call, (plan.victim,)), f"{plan}: {stall}"
-    with comm.shrink(stall.missing, abort=True, timeout=PATIENCE) as rest:
+    if not nccl and plan.blocking and plan.fault == "other call" and plan.call != "ring":
+        # Nothing stalls: the host library refuses the call at once.
+        assert f"rank {plan.victim} called Broadcast" in str(stall), f"{plan}: {stall}"
+    else:
+        assert (stall.call, stall.missing) == (call, (plan.victim,)), f"{plan}: {stall}"
+    with comm.shrink([plan.victim], abort=True, timeout=PATIENCE) as rest:
         total = rest.all_reduce(array())
         assert rest.size == plan.size - 1 and (nccl or (total == rest.size).all())
 

@@ -99,6 +99,7 @@ cdef class TensorKind(ArrayKind):
     cdef object is_grad_enabled
     cdef object latest_stream, latest_recordable
     cdef int latest_device
+    cdef object storage_of, record_stream  # a look-up on each tensor would cost a tenth of a call
     # Optional shortcuts past torch's Python layer, where `is_neg` alone costs a third of a call.
     cdef size_t member_offset
     cdef object ordinary_type  # no subclass, which could answer the getters in Python
@@ -120,6 +121,7 @@ cdef class TensorKind(ArrayKind):
         if self.api == NULL or self.api.describe == NULL:
             raise TypeError(f"{tensor_type} offers no version 1 of DLPack's exchange API")
         self.is_grad_enabled = is_grad_enabled
+        self.storage_of, self.record_stream = tensor_type.untyped_storage, tensor_type.record_stream
         if shortcuts is not None:
             self.member_offset, self.ordinary_type = shortcuts.member_offset, tensor_type
             for index, address in enumerate(shortcuts.getters):
@@ -206,9 +208,9 @@ cdef class TensorKind(ArrayKind):
                 return 1
             self.latest_stream, self.latest_device = stream, array.device
             self.latest_recordable = recordable
-        if x.untyped_storage().resizable() is not True:
+        if self.storage_of(x).resizable() is not True:
             return 1  # torch only wraps this memory, as after `from_dlpack`
-        x.record_stream(recordable)
+        self.record_stream(x, recordable)
         return 0
 
     cdef object keeper(self, x, bint is_put_off):

@@ -157,7 +157,8 @@ class Transfer:
         """Only its library can rearrange an array, so each part goes through a plain one."""
         channel, kind, stream = self._channel, view.kind, view.own_stream()
         first, last = start // view.item_size, (start + size) // view.item_size
-        step = -(-self._bucket_bytes // 4 // view.item_size)  # leaves the allocator room to waste
+        # That leaves the allocator room to waste, and the host's wastes several parts.
+        step = -(-self._bucket_bytes // (16 if view.on_host else 4) // view.item_size)
         parts = (boxes(view.shape, at, min(at + step, last)) for at in range(first, last, step))
         for index in itertools.chain.from_iterable(parts) if view.shape else [()]:
             part = view.array[index]

@@ -18,7 +18,7 @@ SAVE_MATMULS = functools.partial(ops.checkpoint_context, [torch.ops.aten.mm.defa
 
 
 class ParallelMLP(torch.nn.Module):
-    """Each rank holds some of the hidden units, and some rows of the input and the output."""
+    """Each rank holds some of the hidden units. All have the whole input, and the whole output."""
 
     def __init__(self, up: torch.Tensor, down: torch.Tensor, comm: ncclink.Communicator) -> None:
         super().__init__()
@@ -26,12 +26,12 @@ class ParallelMLP(torch.nn.Module):
         self.up = torch.nn.Parameter(up.chunk(comm.size, 1)[comm.rank].clone())
         self.down = torch.nn.Parameter(down.chunk(comm.size, 0)[comm.rank].clone())
 
-    def block(self, rows: torch.Tensor) -> torch.Tensor:
-        hidden = gelu(ops.all_gather(rows, self.comm) @ self.up)
-        return ops.reduce_scatter(hidden @ self.down, self.comm)
+    def block(self, x: torch.Tensor) -> torch.Tensor:
+        hidden = gelu(ops.copy_to(x, self.comm) @ self.up)
+        return ops.reduce_from(hidden @ self.down, self.comm)
 
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        return checkpoint(self.block, rows, use_reentrant=False, context_fn=SAVE_MATMULS)
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return checkpoint(self.block, x, use_reentrant=False, context_fn=SAVE_MATMULS)
 
 
 def main() -> None:
@@ -42,14 +42,14 @@ def main() -> None:
         x, up, down = (torch.randn(n, n, dtype=torch.float64).to(device) for _ in range(3))
         model = ParallelMLP(up, down, comm)
 
-        whole = (gelu(x @ up.requires_grad_()) @ down).square().sum()
-        (wanted,) = torch.autograd.grad(whole, up)
+        whole = gelu(x.requires_grad_() @ up.requires_grad_()) @ down
+        of_x, of_up = torch.autograd.grad(whole.square().sum(), (x, up))
 
         for run in (model, torch.compile(model, backend="aot_eager", fullgraph=True)):
-            model.zero_grad()
-            # The ranks' losses add up to the whole loss, whose gradient backward gives.
-            run(x.chunk(comm.size)[comm.rank]).square().sum().backward()
-            assert torch.allclose(model.up.grad, wanted.chunk(comm.size, 1)[comm.rank])
+            y = run(x)  # every rank computes the same loss from it
+            gradients = torch.autograd.grad(y.square().sum(), (x, model.up))
+            assert torch.allclose(y, whole) and torch.allclose(gradients[0], of_x)
+            assert torch.allclose(gradients[1], of_up.chunk(comm.size, 1)[comm.rank])
         if comm.rank == 0:
             print(f"the gradients on {comm.size} ranks match those of the whole model")
 

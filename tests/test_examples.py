@@ -25,3 +25,8 @@ def test_the_weight_sync_examples_processes_agree_after_each_sync():
 def test_the_weight_sync_example_passes_its_own_checks_on_any_number_of_gpus(rank, tmp_path):
     """By itself it needs three, so here its ranks are started for it."""
     runpy.run_path(str(STARTS_ITS_OWN_RANKS))["run"](rank, str(tmp_path))
+
+
+@on_ranks(2, (HOST, GPU_TORCH))
+def test_the_expert_layer_also_compiles_once_with_inductor():
+    runpy.run_path(str(ROOT / "examples" / "expert_parallel.py"))["main"]("inductor")

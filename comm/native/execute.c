@@ -29,6 +29,10 @@ static int copy(const char *caller, Tensor to, Tensor from) {
     return torch.copy(to, from, 0) ? torch_failed(caller, "copy a tensor") : 0;
 }
 
+static int zero(const char *caller, Tensor result) {
+    return torch.zero(result) ? torch_failed(caller, "zero the result") : 0;
+}
+
 static int read_layout(const char *caller, Tensor x, Layout *layout) {
     if (torch.dtype(x, &layout->dtype) || torch.device_type(x, &layout->device_type) ||
         torch.device_index(x, &layout->device_index) || torch.dimensions(x, &layout->dimensions) ||
@@ -61,8 +65,9 @@ static int allocate_result(const Arguments *a, Layout layout, Tensor *result) {
     int64_t sizes[MOST_DIMENSIONS] = {1};
     if (layout.dimensions) memcpy(sizes, layout.sizes, layout.dimensions * sizeof *sizes);
     layout.sizes = sizes;
-    if (result_grows(row)) sizes[a->dim] *= a->size, layout.dimensions += !layout.dimensions;
-    if (result_shrinks(row)) sizes[a->dim] /= a->size;
+    if (a->sizes) sizes[0] = rows_in(row, a->sizes, OF_OUTPUT, a->size, a->rank);
+    else if (result_grows(row)) sizes[a->dim] *= a->size, layout.dimensions += !layout.dimensions;
+    else if (result_shrinks(row)) sizes[a->dim] /= a->size;
     if (!row->output) layout.dimensions = 0;
     return allocate(a->caller, &layout, result);
 }
@@ -87,6 +92,13 @@ static int find_stream(const char *caller, int device, Call *call) {
     return torch.current_stream(device, &call->stream) ? torch_failed(caller, "find the stream") : 0;
 }
 
+static size_t block_elements(const Arguments *a, size_t elements) {
+    if (!a->sizes) return collectives[a->operation].input == EACH ? elements / a->size : elements;
+    size_t in_a_row = 1;
+    for (int64_t i = 1; i < a->dimensions; i++) in_a_row *= a->shape[i];
+    return in_a_row;
+}
+
 static int move_data(const Arguments *a, const Member *member, Request *request, Tensors *t) {
     const char *caller = a->caller;
     const Row *row = &collectives[a->operation];
@@ -97,6 +109,8 @@ static int move_data(const Arguments *a, const Member *member, Request *request,
     for (int64_t i = 0; i < a->dim && elements && a->size > 1; i++) rows *= t->layout.sizes[i];
 
     TRY(check_memory(a, member, t) || allocate_result(a, t->layout, &t->result));
+    if (a->is_skipped) return zero(caller, t->result);
+    if (operators[a->number].form == COPIES) return copy(caller, t->result, t->x);
     request->send = request->recv = t->result;
     if (reads_input(row, is_root)) {
         bool contiguous = false;
@@ -115,19 +129,18 @@ static int move_data(const Arguments *a, const Member *member, Request *request,
 
     if (torch.data(request->send, &call->send) || torch.data(request->recv, &call->recv))
         return torch_failed(caller, "give the address of x");
-    call->count = elements * torch.element_bytes(t->layout.dtype) / dtypes[call->type].itemsize;
-    if (row->input == EACH) call->count /= a->size;
+    call->count = block_elements(a, elements) * torch.element_bytes(t->layout.dtype) /
+                  dtypes[call->type].itemsize;
     if (t->layout.device_type == torch.cuda) TRY(find_stream(caller, t->layout.device_index, call));
     TRY(member->run(member, request));
 
     if (t->recv_blocks) return copy(caller, t->view, t->recv_blocks);
-    if (writes_output(row, is_root)) return 0;
-    return torch.zero(t->result) ? torch_failed(caller, "zero the result") : 0;
+    return writes_output(row, is_root) ? 0 : zero(caller, t->result);
 }
 
 int execute(Arguments *a, Tensor x, Tensor *result) {
     Member member;
-    Request request = {.caller = a->caller};
+    Request request = {.caller = a->caller, .number = a->number};
     Tensors t = {.x = x};
     if (find_name(a->group, &member)) return fail(UNKNOWN_NAME, UNKNOWN_GROUP, a->caller, a->group);
     if (x) {
@@ -137,6 +150,7 @@ int execute(Arguments *a, Tensor x, Tensor *result) {
         a->shape = request.shape = t.layout.sizes;
     }
     TRY(check_arguments(a, &member, &request.call, thread_failure()));
+    if (!x && a->is_skipped) return 0;
     if (!x) {
         if (!member.takes_host) TRY(find_stream(a->caller, member.device, &request.call));
         return member.run(&member, &request);

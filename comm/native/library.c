@@ -25,6 +25,7 @@ static int register_once(void) {
 static const Bridge own_bridge = {
     register_once, bind_comm, unbind_comm,          thread_failure, bind_name,
     unbind_name,   find_name, run_on_process_group, retain_tensor,  release_tensor,
+    run_operator,
 };
 
 /* The dynamic linker gives a "unique" symbol one address in a process, even among libraries that

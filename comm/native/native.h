@@ -30,6 +30,8 @@ typedef struct {
     void (*check)(bool, const char *, const char *, uint32_t, const char *);
     int (*string_text)(void *, const char **);
     int (*delete_string)(void *);
+    int (*new_list)(size_t, void **), (*delete_list)(void *), (*append)(void *, Value);
+    int (*list_length)(void *, size_t *), (*list_item)(void *, size_t, Value *);
     int (*new_handle)(Tensor, Tensor *);
     int (*delete_tensor)(Tensor);
     int (*dimensions)(Tensor, int64_t *), (*elements)(Tensor, int64_t *);
@@ -44,6 +46,8 @@ typedef struct {
     int (*view)(Tensor, int64_t, const int64_t *, const int64_t *, int64_t, Tensor *);
     int (*copy)(Tensor, Tensor, int32_t);
     int (*zero)(Tensor);
+    bool (*records_gradients)(void);
+    void (*record_gradients)(bool);
     const char *(*last_exception)(void); /* NULL before 2.13 */
     /* NULL in a build without CUDA. */
     int (*current_stream)(int32_t, size_t *);
@@ -83,4 +87,6 @@ typedef struct {
 int allocate(const char *caller, const Layout *layout, Tensor *tensor);
 int allocate_empty(const char *caller, Tensor *tensor);
 int execute(Arguments *arguments, Tensor x, Tensor *result);
+int run_operator(int number, Tensor x, const char *group, const int64_t *numbers,
+                 const char *reduction, Tensor *result);
 int register_operators(void);

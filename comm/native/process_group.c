@@ -7,10 +7,18 @@ int run_on_process_group(const Member *member, Request *request) {
     const char *caller = request->caller;
     Tensor nothing = NULL;
     if (!request->send) TRY(allocate_empty(caller, &nothing));
+    void *sizes = NULL; /* the dispatcher frees it */
+    int failed = torch.new_list(0, &sizes);
+    for (int i = 0; call->sizes && i < 2 * member->size && !failed; i++)
+        failed = torch.append(sizes, call->sizes[i]);
+    if (failed) {
+        if (sizes) torch.delete_list(sizes);
+        return release_tensor(nothing), torch_failed(caller, "make a list");
+    }
     Value stack[] = {
         (Value)retain_tensor(nothing ? nothing : request->send),
         (Value)retain_tensor(nothing ? nothing : request->recv),
-        member->key, call->operation, call->op, call->root, call->source,
+        member->key, request->number, call->op, call->root, call->source, (Value)sizes,
     };
     release_tensor(nothing);
     if (torch.dispatch("ncclink::_on_process_group", "", stack, TORCH_2_11))

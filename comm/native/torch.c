@@ -18,6 +18,11 @@ static const Symbol required[] = {
     {&torch.check, "aoti_torch_check"},
     {&torch.string_text, "torch_string_c_str"},
     {&torch.delete_string, "torch_delete_string"},
+    {&torch.new_list, "torch_new_list_reserve_size"},
+    {&torch.delete_list, "torch_delete_list"},
+    {&torch.append, "torch_list_push_back"},
+    {&torch.list_length, "torch_list_size"},
+    {&torch.list_item, "torch_list_get_item"},
     {&torch.new_handle, "aoti_torch_new_tensor_handle"},
     {&torch.delete_tensor, "aoti_torch_delete_tensor_object"},
     {&torch.dimensions, "aoti_torch_get_dim"},
@@ -34,6 +39,8 @@ static const Symbol required[] = {
     {&torch.view, "aoti_torch__reinterpret_tensor"},
     {&torch.copy, "aoti_torch_copy_"},
     {&torch.zero, "aoti_torch_zero_"},
+    {&torch.records_gradients, "aoti_torch_grad_mode_is_enabled"},
+    {&torch.record_gradients, "aoti_torch_grad_mode_set_enabled"},
 };
 
 static const Symbol in_cuda_builds[] = {

@@ -8,7 +8,7 @@ from ._calls._group cimport expose
 from ._calls._profiling cimport is_profiling, profiled
 from ._handle._handle cimport Handle
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn, Self, SupportsBytes, TypeAlias, TypeVar
 
@@ -36,6 +36,7 @@ cdef extern from "collectives.h":
 cdef tuple NAMES = tuple(COLLECTIVES)
 Array = TypeVar("Array")
 Op: TypeAlias = Reduction | PremulSum
+Sizes: TypeAlias = Collection[int] | None
 Id: TypeAlias = bytes | bytearray | memoryview | SupportsBytes | Sequence[int]
 
 
@@ -72,9 +73,15 @@ def kept_by(comm: object, str caller) -> Any:
     return None if handle is None or handle.is_closed() else handle.kept.get(comm)
 
 
-cdef object run_profiled(Handle handle, str caller, Operation operation, x, out, op, root, stream):
+cdef inline tuple twice(sizes):
+    return None if sizes is None else (sizes, sizes)
+
+
+cdef object run_profiled(
+    Handle handle, str caller, Operation operation, x, out, op, root, tuple lists, stream
+):
     with profiled(caller, x):
-        return collective(handle, caller, operation, x, out, op, root, stream, False)
+        return collective(handle, caller, operation, x, out, op, root, lists, stream, False)
 
 
 @cython.final
@@ -83,7 +90,9 @@ cdef class Communicator:
 
     A collective queues its work on `stream`, by default the current stream of the array's library,
     and returns the array that it wrote. `out` needs the right type and number of elements, in any
-    shape. Without it, a result that does not replace `x` is a new array.
+    shape. Without it, a result that does not replace `x` is a new array. Parts are equal,
+    unless `sizes` gives the length of each rank's along axis 0, as a list or an array that is the
+    same on all ranks.
 
     Whatever creates a communicator takes a `config` (anything that `Config.view` takes) and a
     `timeout` (seconds or a `timedelta`, by default ten minutes). That timeout also limits its later
@@ -238,12 +247,14 @@ cdef class Communicator:
         handle.require_open(caller)
         return handle
 
-    cdef inline object run(self, Operation operation, x, out, op, root, stream):
+    cdef inline object run(self, Operation operation, x, out, op, root, tuple lists, stream):
         cdef str caller = <str>NAMES[<int>operation]
         cdef Handle handle = self.attached(caller)
         if is_profiling() and not self.serves_backend:
-            return run_profiled(handle, caller, operation, x, out, op, root, stream)
-        return collective(handle, caller, operation, x, out, op, root, stream, self.serves_backend)
+            return run_profiled(handle, caller, operation, x, out, op, root, lists, stream)
+        return collective(
+            handle, caller, operation, x, out, op, root, lists, stream, self.serves_backend
+        )
 
     cdef inline int move(self, Operation operation, x, peer, stream) except -1:
         cdef str caller = <str>NAMES[<int>operation]
@@ -277,52 +288,65 @@ cdef class Communicator:
         self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: object = None
     ) -> Array:
         """Reduces `x` over all ranks. The result goes to `out`, or else replaces `x`."""
-        return self.run(OP_ALL_REDUCE, x, out, op, 0, stream)
+        return self.run(OP_ALL_REDUCE, x, out, op, 0, None, stream)
 
     def broadcast(
         self, x: Array, out: Array | None = None, *, root: int, stream: object = None
     ) -> Array:
         """Copies the root's `x` to every rank's `out`, or else to its `x`."""
-        return self.run(OP_BROADCAST, x, out, None, root, stream)
+        return self.run(OP_BROADCAST, x, out, None, root, None, stream)
 
     def reduce(
         self, x: Array, out: Array | None = None, *, root: int, op: Op = "sum",
         stream: object = None,
     ) -> Array | None:
         """Reduces `x` into the root's `out`, or else its `x`. The other ranks get None."""
-        return self.run(OP_REDUCE, x, out, op, root, stream)
+        return self.run(OP_REDUCE, x, out, op, root, None, stream)
 
-    def all_gather(self, x: Array, out: Array | None = None, *, stream: object = None) -> Array:
+    def all_gather(
+        self, x: Array, out: Array | None = None, *, sizes: Sizes = None, stream: object = None
+    ) -> Array:
         """Joins every rank's `x` along axis 0. `x` may be this rank's part of `out`."""
-        return self.run(OP_ALL_GATHER, x, out, None, 0, stream)
+        return self.run(OP_ALL_GATHER, x, out, None, 0, twice(sizes), stream)
 
     def reduce_scatter(
-        self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: object = None
+        self, x: Array, out: Array | None = None, *, op: Op = "sum", sizes: Sizes = None,
+        stream: object = None,
     ) -> Array:
         """Reduces `x`, cuts it along axis 0, and gives each rank its part.
 
         `out` may be this rank's part of `x`.
         """
-        return self.run(OP_REDUCE_SCATTER, x, out, op, 0, stream)
+        return self.run(OP_REDUCE_SCATTER, x, out, op, 0, twice(sizes), stream)
 
-    def all_to_all(self, x: Array, out: Array | None = None, *, stream: object = None) -> Array:
-        """Cuts `x` along axis 0, sends part i to rank i, and joins the parts that arrive."""
-        return self.run(OP_ALL_TO_ALL, x, out, None, 0, stream)
+    def all_to_all(
+        self, x: Array, out: Array | None = None, *, send_sizes: Sizes = None,
+        recv_sizes: Sizes = None, stream: object = None,
+    ) -> Array:
+        """Cuts `x` along axis 0, sends part i to rank i, and joins the parts that arrive.
+
+        For uneven parts, pass both the lengths of those to send and of those to receive.
+        """
+        lists = None if send_sizes is None and recv_sizes is None else (send_sizes, recv_sizes)
+        return self.run(OP_ALL_TO_ALL, x, out, None, 0, lists, stream)
 
     def gather(
-        self, x: Array, out: Array | None = None, *, root: int, stream: object = None
+        self, x: Array, out: Array | None = None, *, root: int, sizes: Sizes = None,
+        stream: object = None,
     ) -> Array | None:
         """Does what `all_gather` does, for the root alone. The other ranks get None."""
-        return self.run(OP_GATHER, x, out, None, root, stream)
+        return self.run(OP_GATHER, x, out, None, root, twice(sizes), stream)
 
     def scatter(
-        self, x: Array | None, out: Array | None = None, *, root: int, stream: object = None
+        self, x: Array | None, out: Array | None = None, *, root: int, sizes: Sizes = None,
+        stream: object = None,
     ) -> Array:
         """Cuts the root's `x` along axis 0, and gives each rank its part.
 
         On other ranks `x` gives only the shape and type, and may be None if there is an `out`.
+        With `sizes`, that `out` must then have the part's shape.
         """
-        return self.run(OP_SCATTER, x, out, None, root, stream)
+        return self.run(OP_SCATTER, x, out, None, root, twice(sizes), stream)
 
     def send(self, x: object, peer: int, *, stream: object = None) -> None:
         """Sends `x` to rank `peer`. A send to this rank needs its `recv` in the same `group`."""
@@ -467,6 +491,10 @@ cdef class Communicator:
         except BaseException:
             self.abort()
             raise
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model that holds a communicator holds the same one."""
+        return self
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Communicator cannot be pickled or copied; each process creates its own")

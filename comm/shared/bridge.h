@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 #include "call.h"
+#include "operators.h"
 
 typedef struct Member Member;
 typedef struct OpaqueTensor *Tensor;
@@ -12,6 +13,7 @@ typedef struct OpaqueTensor *Tensor;
 typedef struct {
     Call call;
     const char *caller;
+    int number; /* of the operator */
     Tensor send, recv;
     int64_t dimensions, *shape; /* of the operator's input */
 } Request;
@@ -39,4 +41,8 @@ typedef struct {
     int (*run_on_process_group)(const Member *member, Request *request);
     Tensor (*retain)(Tensor tensor);
     void (*release)(Tensor tensor);
+    /* The kernel of an operator without sizes, for a caller that needs no dispatcher. `numbers` are
+     * the group's size, the two ranks and the dim. */
+    int (*run)(int number, Tensor x, const char *group, const int64_t *numbers,
+               const char *reduction, Tensor *result);
 } Bridge;

@@ -4,13 +4,15 @@
 
 #include "collectives.h"
 #include "defects.h"
+#include "sizes.h"
 #include "types.h"
 
 typedef struct {
     Operation operation;
     void *comm;
     char *send, *recv;
-    size_t count;
+    size_t count;         /* of one block, or of one row if there are sizes */
+    const int64_t *sizes; /* NULL unless the call is uneven */
     int type, op;
     int root;   /* or the peer, or where OP_SEND_RECV sends */
     int source; /* where OP_SEND_RECV receives from */
@@ -50,13 +52,21 @@ static inline size_t block_bytes(const Call *call) {
     return call->count * dtypes[call->type].itemsize;
 }
 
+static inline size_t buffer_bytes(const Call *call, Side side, int size, int rank) {
+    return block_bytes(call) * rows_in(&collectives[call->operation], call->sizes, side, size, rank);
+}
+
+static inline size_t part_count(const Call *call, Side side, int size, int rank) {
+    return call->sizes ? call->count * call->sizes[side * size + rank] : call->count;
+}
+
 static inline int call_failed(int result) { return result && result != ncclInProgress; }
 
 static inline int issue_as_transfers(const DataCalls *nccl, const Call *call, int size, int rank) {
     const Row *row = &collectives[call->operation];
     TransferCall *send = nccl->functions[OP_SEND], *recv = nccl->functions[OP_RECV];
-    size_t send_step = row->input == EACH ? block_bytes(call) : 0;
-    size_t recv_step = row->output == EACH ? block_bytes(call) : 0;
+    size_t itemsize = dtypes[call->type].itemsize;
+    char *from = call->send, *to = call->recv;
     bool is_root = rank == call->root;
     void *stream = (void *)call->stream;
     int result = nccl->group_start();
@@ -65,11 +75,14 @@ static inline int issue_as_transfers(const DataCalls *nccl, const Call *call, in
         bool sends = reads_input(row, is_root) && writes_output(row, peer == call->root);
         bool receives = writes_output(row, is_root) && reads_input(row, peer == call->root);
         if (row->flow == TWO_PEERS) sends = peer == call->root, receives = peer == call->source;
-        char *from = call->send + peer * send_step, *to = call->recv + peer * recv_step;
+        size_t sent = part_count(call, OF_INPUT, size, row->input == EACH ? peer : rank);
+        size_t received = part_count(call, OF_OUTPUT, size, row->output == EACH ? peer : rank);
         if (sends && !call_failed(result))
-            result = send(from, call->count, call->type, peer, call->comm, stream);
+            result = send(from, sent, call->type, peer, call->comm, stream);
         if (receives && !call_failed(result))
-            result = recv(to, call->count, call->type, peer, call->comm, stream);
+            result = recv(to, received, call->type, peer, call->comm, stream);
+        if (row->input == EACH) from += sent * itemsize;
+        if (row->output == EACH) to += received * itemsize;
     }
     int ended = nccl->group_end();
     return call_failed(result) ? result : ended;
@@ -89,6 +102,25 @@ static inline int issue_plainly(const DataCalls *nccl, const Call *call, int siz
     if (row->reduces) return ((CallWithInt *)function)(send, recv, count, type, op, comm, stream);
     if (has_root(row)) return ((CallWithInt *)function)(send, recv, count, type, root, comm, stream);
     return ((PlainCall *)function)(send, recv, count, type, comm, stream);
+}
+
+/* One broadcast or reduction for each rank's part, which is also what torch makes of it. */
+static inline int issue_from_each_root(const DataCalls *nccl, const Call *call, int size, int rank) {
+    bool reduces = collectives[call->operation].reduces;
+    char *place = reduces ? call->send : call->recv;
+    Call part = *call;
+    part.operation = reduces ? OP_REDUCE : OP_BROADCAST, part.sizes = NULL;
+    int result = nccl->group_start();
+    if (call_failed(result)) return result;
+    for (part.root = 0; part.root < size && !call_failed(result); part.root++) {
+        part.count = part_count(call, OF_INPUT, size, part.root);
+        part.send = !reduces && part.root == rank ? call->send : place;
+        part.recv = reduces && part.root == rank ? call->recv : place;
+        if (part.count) result = issue_plainly(nccl, &part, size, rank);
+        place += block_bytes(&part);
+    }
+    int ended = nccl->group_end();
+    return call_failed(result) ? result : ended;
 }
 
 /* An average or a premultiplied sum on one rank. */
@@ -118,6 +150,10 @@ static inline int issue_call(const DataCalls *nccl, const Call *given, int size,
     if (call.operation == OP_BARRIER) call.operation = OP_ALL_REDUCE;
     /* Reductions were refused earlier, and the rest only moves bytes. */
     if (call.type >= ncclFloat8e4m3 && nccl->version < HAS_FLOAT8) call.type = ncclUint8;
+    if (call.sizes && size == 1) call.count *= call.sizes[0], call.sizes = NULL;
+    if (call.sizes && takes_dim(&collectives[call.operation]))
+        return issue_from_each_root(nccl, &call, size, rank);
+    if (call.sizes) return issue_as_transfers(nccl, &call, size, rank);
     /* Premultiplied sums have the codes above that of the average. */
     if (size == 1 && call.op >= ncclAvg && collectives[call.operation].reduces)
         return issue_scaled_alone(nccl, call);

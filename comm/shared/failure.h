@@ -25,3 +25,5 @@ static int refuse(Failure *failure, FailureKind kind, const char *format, ...) {
     failure->kind = kind;
     return -1;
 }
+
+#define REFUSE(...) refuse(failure, BAD_VALUE, __VA_ARGS__)

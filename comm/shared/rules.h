@@ -9,18 +9,23 @@
 
 enum { MOST_DIMENSIONS = 64, UNKNOWN_LENGTH = -1 /* one that tracing cannot know */ };
 
+/* A twin gives zeros, and does not communicate, if its empty token has storage of this size. */
+enum { SKIP_BYTES = 3 };
+
 /* An operator's arguments. Those that it lacks are 0. */
 typedef struct {
+    int number; /* of the operator */
     Operation operation;
     const char *caller, *group, *reduction;
     int64_t size, root, source, dim;
     const DType *dtype; /* of x; NULL if it is none of ours, which still moves as bytes */
     int64_t dimensions, *shape;
+    int64_t rank, *sizes, lengths[2]; /* of an uneven one; see check_sizes */
+    bool is_skipped;
 } Arguments;
 
 #define UNKNOWN_GROUP "%s: no open group has the name '%s'; give one that name with " \
                       "ncclink.ops.register, or ncclinkOpsBind"
-#define REFUSE(...) refuse(failure, BAD_VALUE, __VA_ARGS__)
 
 static inline int check_size(const char *caller, const char *group, int64_t size, int actual,
                              Failure *failure) {
@@ -68,12 +73,27 @@ static inline int check_shape(Arguments *a, Failure *failure) {
                       a->caller, a->dim, show_shape(a, shape, sizeof shape), (int)-axes,
                       (int)axes - 1);
     if (a->dim < 0) a->dim += axes;
-    if (collectives[a->operation].input != EACH) return 0;
+    if (a->sizes || collectives[a->operation].input != EACH) return 0;
     if (a->dimensions && (a->shape[a->dim] == UNKNOWN_LENGTH || a->shape[a->dim] % a->size == 0))
         return 0;
     return REFUSE("%s: x has shape (%s), which cannot be cut into %d parts along dim %d; make that "
                   "dim a multiple of %d", a->caller, show_shape(a, shape, sizeof shape),
                   (int)a->size, (int)a->dim, (int)a->size);
+}
+
+static inline int check_uneven(Arguments *a, const Member *member, Failure *failure) {
+    const Row *row = &collectives[a->operation];
+    if (takes_two_lists(row)) a->rank = member ? member->rank : -1;
+    else if (check_rank(a, "rank", a->rank, failure)) return -1;
+    if (member && a->rank != member->rank)
+        return REFUSE("%s: the program was made for rank %d, but this is rank %d of '%s'; uneven "
+                      "sizes differ by rank, so trace it on each", a->caller, (int)a->rank,
+                      member->rank, a->group);
+    if (!a->dimensions) return REFUSE("%s: x has no axis to cut or join; give it one", a->caller);
+    /* torch checks the bytes of the result when it allocates them. */
+    return check_sizes(a->caller, row, a->sizes, a->lengths, 1, a->size, a->rank, failure) ||
+           check_rows(a->caller, row, a->sizes, OF_INPUT, a->shape[0], a->size, a->rank, failure)
+           ? -1 : 0;
 }
 
 /* Fills `call` too. While tracing, `member` is NULL for a group that has not been registered yet. */
@@ -82,8 +102,10 @@ static inline int check_arguments(Arguments *a, const Member *member, Call *call
     const DType *dtype = a->dtype ?: &other;
     if (member && check_size(a->caller, a->group, a->size, member->size, failure)) return -1;
     if (check_ranks(a, member ? member->rank : -1, failure) || check_shape(a, failure)) return -1;
+    if (a->sizes && check_uneven(a, member, failure)) return -1;
     *call = (Call){.operation = a->operation, .type = dtype->nccl_type, .root = a->root,
-                   .source = a->source};
+                   .source = a->source, .sizes = a->sizes};
+    if (operators[a->number].form == SUMS) return fit_reduction(a->caller, dtype, &call->op, failure);
     if (!a->reduction) return 0;
     while (strcmp(reductions[call->op], a->reduction) != 0)
         if (++call->op == ncclNumOps)

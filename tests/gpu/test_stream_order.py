@@ -4,7 +4,7 @@ import numpy as np
 
 import ncclink
 from ncclink import refs
-from tests.gpu.libraries import Torch, library_of, rounds
+from tests.gpu.libraries import A_SECOND, Torch, library_of, rounds
 from tests.support.processes import DISGUISED, GPU, GPU_TORCH, on_ranks
 
 COUNT = 1 << 16
@@ -154,3 +154,23 @@ def test_a_cupy_kernel_works_on_a_torch_tensor_between_calls_on_torchs_communica
             assert library.is_busy(stream) or not slow
             assert distinct(arrays, x) == {146}
     dist.destroy_process_group()
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_an_async_op_overlaps_with_later_work_until_its_wait(comm, arrays, engine):
+    """Rank 1 is late on its GPU, so rank 0's collective runs for a second."""
+    library, ops = Torch(), ncclink.ops
+    check_order(comm, arrays, engine, lambda x: ops.wait(ops.all_reduce(x, comm, async_op=True)))
+    stream, x, other = library.new_stream(), filled(arrays, comm.rank + 1), filled(arrays, 0)
+    for cycles in (1, A_SECOND):  # the first round loads the kernels
+        library.synchronize(), comm.barrier()
+        with library.using(stream):
+            library.spin(cycles if comm.rank else 1)
+            pending = ops.all_reduce(x, comm, async_op=True)
+            other.add_(1)
+            computed = stream.record_event()
+            y = ops.wait(pending)
+        computed.synchronize()
+        assert library.is_busy(stream) or comm.rank or cycles == 1
+        stream.synchronize()
+        assert distinct(arrays, y) == {3}

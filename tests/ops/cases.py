@@ -31,7 +31,55 @@ def cases(size):
         got = ops.recv(x, group, rank - 1) if rank else x * 0
         return got + ops.send(2 * x, group, rank + 1) if rank < root else got
 
+    def routed(source, target):
+        return (source + 2 * target) % 3
+
+    def route(x, group, rank, **options):
+        sent, received = zip(*((routed(rank, p), routed(p, rank)) for p in range(size)))  # noqa: B905
+        return ops.all_to_all(
+            x[: sum(sent)], group, send_sizes=sent, recv_sizes=received, **options
+        )
+
+    def arrivals(xs, rank):
+        starts = [sum(routed(source, p) for p in range(rank)) for source in range(size)]
+        return torch.cat([xs[s][at : at + routed(s, rank)] for s, at in enumerate(starts)])
+
+    def overlapped_chain(x, group, rank):
+        got = ops.recv(x, group, rank - 1, async_op=True) if rank else x * 0
+        got = ops.wait(got)
+        return (
+            got + ops.wait(ops.send(2 * x, group, rank + 1, async_op=True)) if rank < root else got
+        )
+
+    def two_at_once(x, group, rank):
+        first = ops.all_reduce(x, group, async_op=True)
+        second = ops.reduce_scatter(x, group, 1, "avg", sizes=columns, async_op=True)
+        return torch.cat([ops.wait(second), x.sin(), ops.wait(first)], 1)
+
+    rows, columns = list(range(size)), [3 * size - root, *[1] * root]
     return {
+        "uneven all_gather": Case(
+            lambda x, g, r: ops.all_gather(x[:r], g, sizes=rows),
+            lambda xs, r: torch.cat([x[:each] for each, x in enumerate(xs)]),
+        ),
+        "uneven reduce_scatter dim": Case(
+            lambda x, g, r: ops.reduce_scatter(x, g, -1, sizes=columns),
+            lambda xs, r: sum(xs).split(columns, 1)[r],
+        ),
+        "uneven all_to_all": Case(route, arrivals),
+        "async uneven all_to_all": Case(
+            lambda x, g, r: ops.wait(route(x, g, r, async_op=True)), arrivals
+        ),
+        "async send and recv": Case(
+            overlapped_chain, lambda xs, r: 2 * xs[r - 1] if r else xs[r] * 0
+        ),
+        "async, two at once": Case(
+            two_at_once,
+            lambda xs, r: torch.cat([sum(xs).split(columns, 1)[r] / size, xs[r].sin(), sum(xs)], 1),
+        ),
+        "copy_to after reduce_from": Case(
+            lambda x, g, r: ops.copy_to(ops.reduce_from(x, g), g), lambda xs, r: sum(xs)
+        ),
         "all_reduce": Case(lambda x, g, r: ops.all_reduce(x, g), lambda xs, r: sum(xs)),
         "all_reduce avg": Case(
             lambda x, g, r: ops.all_reduce(x, g, "avg"), lambda xs, r: sum(xs) / size

@@ -87,3 +87,54 @@ def test_nccl_sees_each_call_once_under_a_checkpoint(nccl):
             assert calls(torch.compile(run, backend="aot_eager", fullgraph=True)) == once
     with pytest.raises(TypeError, match="policy must be"):
         ops.checkpoint_context(comm)
+
+
+@on_ranks(2, (HOST,))
+def test_a_classic_op_on_a_boxed_group_runs_once_even_for_a_second_backward(comm):
+    import torch
+    import torch.distributed as dist
+    from torch.utils.checkpoint import checkpoint
+
+    from ncclink import ops
+
+    def in_place(x, boxed):
+        calls.append(1)
+        dist.all_reduce(x, group=dist.ProcessGroup.unbox(boxed))
+        return x
+
+    calls, library = [], torch.library.Library("classic", "DEF")
+    group = "__torch__.torch.classes.c10d.ProcessGroup group"
+    library.define(f"total(Tensor x, {group}) -> Tensor")
+    library.define(f"total_(Tensor(a!) x, {group}) -> Tensor(a!)")
+    library.impl("total", lambda x, boxed: in_place(x.clone(), boxed), "CPU")
+    library.impl("total_", in_place, "CPU")
+
+    def block(x):
+        first, second, third = (torch.ones(2) for _ in range(3))
+        first = torch.ops.classic.total(first, world.boxed())
+        torch.ops.classic.total_(second, world.boxed())
+        dist.all_reduce(third)  # torch's own is repeated, which is still right
+        return (x * first * second * third).square()
+
+    with torch_world() as world:
+        x = torch.ones(2, requires_grad=True)
+        y = checkpoint(block, x, use_reentrant=False, context_fn=ops.checkpoint_context).sum()
+        y.backward(retain_graph=True), y.backward()
+    assert (len(calls), x.grad.tolist()) == (2, [256, 256])
+
+
+@on_ranks(2, (HOST,))
+def test_a_checkpoint_may_wait_for_an_op_that_began_outside_it(comm):
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    from ncclink import ops
+
+    def block(x):
+        early = ops.wait(pending)
+        return (early + ops.wait(ops.all_reduce(3 * x, comm, async_op=True))).square()
+
+    x = torch.ones(1, requires_grad=True)
+    pending = ops.all_reduce(x, comm, async_op=True)
+    checkpoint(block, x, use_reentrant=False, context_fn=ops.checkpoint_context).backward()
+    assert x.grad.item() == 128 and len(comm.history()) == 4

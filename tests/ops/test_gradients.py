@@ -36,8 +36,8 @@ def test_a_gradient_that_does_not_exist_is_refused_and_the_group_stays_usable(co
             result = function(x, comm, op=op)
             with pytest.raises(ncclink.UnsupportedError, match=f"op='{op}' has no gradient"):
                 result.sum().backward()
-    with forward_ad.dual_level(), pytest.raises(ncclink.UnsupportedError, match="forward-mode"):
-        ops.all_reduce(forward_ad.make_dual(x.detach(), torch.ones(2)), comm)
+    with forward_ad.dual_level(), pytest.raises(ncclink.UnsupportedError, match="no gradient"):
+        ops.all_reduce(forward_ad.make_dual(x.detach(), torch.ones(2)), comm, "max")
     assert ops.all_reduce(x, comm, "max").tolist() == [2, 2] and x.grad is None
 
 

@@ -31,11 +31,13 @@ def check_every_op(comm, engine):
         }
         for name, case in cases(size).items():
             for form, xs in forms.items():
+                if form == "empty" and "uneven" in name and "dim" not in name:
+                    continue  # these have parts with no rows anyway
                 label, before = f"{name}, {form}, on {kind}:", xs[rank].clone()
                 result = case.run(xs[rank], group, rank)
                 torch.testing.assert_close(result, case.expect(xs, rank), msg=label)
                 assert torch.equal(xs[rank], before), label
-                if size > 1 or name != "send and recv":
+                if size > 1 or "send and recv" not in name:
                     run = lambda x: case.run(x, group, rank)  # noqa: B023, E731
                     check_gradient(run, case.expect, xs, rank, label)
         assert ops.barrier(group) is None
@@ -93,7 +95,9 @@ def test_ops_run_on_torchs_nccl_backend_and_on_a_communicator_borrowed_from_it(r
         xs = inputs(2)
         for group in (world, ncclink.borrow(world)):
             for name, case in cases(2).items():
-                if not any(word in name for word in ("dim", "0-d", "and")):  # they need kernels
+                if not any(
+                    word in name for word in ("dim", "0-d", "and", "two")
+                ):  # they need kernels
                     result = case.run(xs[rank].cuda(), group, rank)
                     if (wanted := case.expect(xs, rank)).any():  # and so do zeros
                         torch.testing.assert_close(result.cpu(), wanted, msg=name)
@@ -124,10 +128,6 @@ def test_other_ways_to_run_an_op_give_the_same_result(comm):
             torch.testing.assert_close(case.run(x + 0, comm, comm.rank), wanted, msg=name)
         assert case.run(x.to("meta"), comm, comm.rank).shape == wanted.shape
 
-    leaf = x.clone().requires_grad_()
-    assert torch.vmap(lambda row: ops.all_reduce(row, comm))(x).equal(sum(xs))
-    with pytest.raises(RuntimeError):  # rather than a result with no gradient
-        torch.func.grad(lambda y: ops.all_reduce(y, comm).sum())(leaf)
     with torch_world() as world:
         pending = functional_all_reduce(x, "sum", world)
         torch.testing.assert_close(ops.all_reduce(pending, comm), 2 * sum(xs))

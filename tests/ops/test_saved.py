@@ -5,7 +5,6 @@ import zipfile
 import pytest
 
 import ncclink
-from ncclink._bindings._tables import COLLECTIVES
 from tests.doubles import ROOT
 from tests.ops.cases import check_gradient, inputs, torch_world
 from tests.support.processes import HOST, LOOPBACK, TIMEOUT, on_ranks
@@ -86,8 +85,10 @@ def test_a_fresh_process_runs_a_saved_program_on_its_own_group(tmp_path):
 def test_released_schemas_never_change():
     import torch
 
-    assert ncclink.ops.__all__
+    from ncclink.ops._overlap import ARGUMENTS
+    from ncclink.ops._table import OPERATORS
+
     released = (DATA / "op_schemas.txt").read_text().splitlines()
     names = [line.removeprefix("ncclink::").partition("(")[0] for line in released]
     assert [str(getattr(torch.ops.ncclink, name).default._schema) for name in names] == released
-    assert len(names) == 2 * len(COLLECTIVES)
+    assert len(names) == 2 * (len(OPERATORS) + len(ARGUMENTS))

@@ -85,11 +85,31 @@ def test_inductor_compiles_every_op_once_for_all_sizes(comm, engine):
 
 
 @on_ranks(2, (HOST,))
-def test_make_fx_on_real_tensors_records_the_ops(comm):
+def test_no_way_of_tracing_real_tensors_communicates(comm):
+    import torch
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    run, expect = every_case_at_once(2, comm, comm.rank)
-    check_gradient(make_fx(run)(inputs(2)[0]), expect, inputs(2), comm.rank)
+    from tests.ops.test_custom import define_mean
+
+    def on_a_constant(x):
+        ncclink.ops.barrier(comm)
+        y = ncclink.ops.wait(ncclink.ops.all_reduce(x, comm, async_op=True))
+        return y * ncclink.ops.all_reduce(one, comm)
+
+    (run, expect), one, seen = every_case_at_once(2, comm, comm.rank), torch.ones(()), []
+    mean = define_mean(seen)
+    graph, symbolic = make_fx(run)(inputs(2)[0]), torch.fx.symbolic_trace(on_a_constant)
+    again = make_fx(symbolic)(one)
+    assert "start" in make_fx(on_a_constant, pre_dispatch=True)(one).code
+    with torch_world() as world:
+        assert "mean" in make_fx(lambda x: mean(x, world))(one).code
+    assert run(inputs(2)[0].to("meta")).is_meta and len(comm.history()) == 1  # its barrier
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has dropped it
+        with pytest.raises(ncclink.UnsupportedError, match="jit.trace would communicate"):
+            torch.jit.trace(on_a_constant, one)
+    assert not seen and len(comm.history()) == 1
+    assert symbolic(one).item() == again(one).item() == 4 and len(comm.history()) == 7
+    check_gradient(graph, expect, inputs(2), comm.rank)
 
 
 @on_ranks(2, (HOST,))
@@ -111,6 +131,10 @@ def test_every_op_passes_opcheck(comm):
         "scatter": (0,),
         "recv" if comm.rank else "send": (peer,),
         "sendrecv": (peer, peer),
+        "uneven_all_to_all": ([3, 3], [3, 3]),
+        "uneven_reduce_scatter": (comm.rank, [2, 4], "sum"),
+        "copy_to": (),
+        "reduce_from": (),
     }
     calls = [(op, (x, name, 2, *rest)) for op, rest in others.items()] + [("barrier", (name, 2))]
     for op, arguments in calls:

@@ -20,14 +20,32 @@ from tests import doubles
 from tests.support.processes import STANDIN, on_ranks
 
 COMPAT = doubles.ROOT / "comm" / "ncclink" / "torch" / "_compat"
-TRACING = "compile export"
+TRACING = "compile export real"
 # The features that each name's loss costs. Those in brackets are lost on some releases only.
 COSTS = {
     "_cdata": "",
     "_AutoDispatchBelowAutograd": "",
+    "_after_autograd_keyset": "",
     "_are_functorch_transforms_active": "",
     "_current_level": "",
-    "_op": "",
+    "_dispatch_keys": "",
+    "_len_torch_dispatch_stack": "",
+    "_is_torch_function_mode_enabled": "",
+    "_is_tracing": "",
+    "_symbolic_trace": "",
+    "_top_saved_tensors_default_hooks": "",
+    "_backward_cls": "",
+    "_compiled_autograd_key": "",
+    "_is_fwd_grad_enabled": "",
+    "_SingleLevelFunction": "transform",
+    "enable_single_level_autograd_function": "transform",
+    "_set_fwd_grad_enabled": "transform",
+    "_input_metadata": "second",
+    "_guards": "real [compile] [export]",
+    "_pytree": "real",
+    "_current_autograd_node": "compile",
+    "_forward_cls": "compile",
+    "traced_tangents_descs": "compile",
     "_is_profiler_enabled": "",
     "_create_work_from_future": "",
     "_profiler": "",
@@ -41,9 +59,7 @@ COSTS = {
     "set_code_exec_strategy": "",
     "_dispatch_keyset_full_after": "[backend] [lend]",
     "_dispatch_get_all_op_names": "[backend] [lend]",
-    "_library": "gradient compile",
-    "make_autograd_impl": "gradient compile",
-    "_schema": "compile export [backend] [lend]",
+    "_schema": "compile [backend] [lend]",
     "_check_value": TRACING,
     "_tags": TRACING,
     "has_side_effect": TRACING,
@@ -54,7 +70,7 @@ COSTS = {
     "get_proxy_mode": "compile",
     "_CURRENT_MAKE_FX_TRACER": "compile",
     "is_hop_subgraph_tracer": "compile",
-    "_functorch": "compile",
+    "_functorch": "compile transform",
     "activation_memory_budget": "compile",
     "_current_graph_task_id": "compile",
     "meta": "compile",
@@ -114,6 +130,27 @@ def features():
     def op():
         assert doubled(x).tolist() == [2, 2] and ncclink.ops.barrier(comm) is None
 
+    def second():
+        leaf = x.clone().requires_grad_()
+        (first,) = torch.autograd.grad(
+            (doubled(leaf) + leaf.square()).sum(), leaf, create_graph=True
+        )
+        assert torch.autograd.grad(first.sum(), leaf)[0].tolist() == [2, 2]
+
+    def transform():
+        assert torch.func.jvp(doubled, (x,), (x,))[1].tolist() == [2, 2]
+
+    def real():
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        assert make_fx(doubled)(x)(x).tolist() == [2, 2]
+
+    def compiled():
+        both = torch.compile(
+            lambda x: (doubled(x), doubled(3 * x)), backend="aot_eager", fullgraph=True
+        )
+        gradient(lambda x: both(x)[0])
+
     def export():
         module = type("Doubled", (torch.nn.Module,), {"forward": lambda _, x: doubled(x)})()
         assert torch.export.export(module, (x,)).module()(x).tolist() == [2, 2]
@@ -155,8 +192,8 @@ def features():
         assert ncclink.borrow(made).size == 1
 
     simple = (call, op, gradient, export, module, unbox, config, borrow, group, batch, rpc, backend)
-    return {each.__name__: each for each in simple} | {
-        "compile": lambda: gradient(torch.compile(doubled, backend="aot_eager", fullgraph=True)),
+    return {each.__name__: each for each in (*simple, second, transform, real)} | {
+        "compile": compiled,
         "lend": lambda: exchange(ncclink.torch.as_process_group(comm)),
     }
 
@@ -200,8 +237,9 @@ def modules_after_use():
 def check(name):
     costs = COSTS[name].split()
     certain = {feature for feature in costs if feature.isalpha()}
-    # Tracing is slow, so it is only tried for the names of the two modules that it uses.
-    traced = any(name in (COMPAT / file).read_text() for file in ("compiler.py", "dispatcher.py"))
+    # Tracing is slow, so it is only tried for the names of the modules that it uses.
+    files = ("compiler.py", "dispatcher.py", "joint_graphs.py", "real_tracing.py")
+    traced = any(name in (COMPAT / file).read_text() for file in files)
     lost = lose(name, lambda feature: traced or feature not in TRACING)
     assert certain <= lost <= {feature.strip("[]") for feature in costs}, f"{name} cost {lost}"
 

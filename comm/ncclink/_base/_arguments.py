@@ -86,3 +86,17 @@ def unique_ids(caller: str, uid: Any, size: int) -> list[bytes] | None:
     if len(ids) > size or len(set(ids)) != len(ids):
         raise ValueError(f"{caller}: pass different ids, and at most one for each of {size} ranks")
     return ids
+
+
+def int64(caller: str, name: str, value: Any) -> int:
+    return integer(caller, name, value, -(2**63), 2**63 - 1, "pass a small number")
+
+
+def list_of_sizes(caller: str, name: str, given: Any) -> list[Any]:
+    """An uneven call's sizes, from a sequence or an array. The entries are not checked."""
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(listed, list | tuple | range):
+        raise TypeError(
+            f"{caller}: {name} must be a list with an int for each rank, not {show(given)}"
+        )
+    return list(listed)

@@ -1,4 +1,7 @@
 # What Cython uses of the headers in `comm/shared`.
+from libc.stdint cimport int64_t
+
+
 cdef extern from "call.h" nogil:
     ctypedef enum Operation:
         OP_SEND, OP_RECV, OP_SEND_RECV, OP_BARRIER, OP_ALL_REDUCE, OP_ALL_GATHER, OP_BROADCAST
@@ -45,12 +48,27 @@ cdef extern from "call.h" nogil:
     const char* REDUCTION_CURE
     int fit_reduction(const char* caller, const DType* dtype, int* op, Failure* failure)
 
+    ctypedef enum Side:
+        OF_INPUT, OF_OUTPUT
+    bint takes_two_lists(const Row*)
+    const char* list_name(const Row*, Side)
+    int64_t rows_in(const Row*, const int64_t* sizes, Side, int size, int rank)
+    int check_sizes(
+        const char* caller, const Row*, const int64_t* sizes, const int64_t* lengths,
+        int64_t row_bytes, int size, int rank, Failure*,
+    )
+    int check_rows(
+        const char* caller, const Row*, const int64_t* sizes, Side, int64_t rows, int size,
+        int rank, Failure*,
+    )
+
     ctypedef struct Call:
         Operation operation
         void* comm
         char* send
         char* recv
         size_t count, stream
+        const int64_t* sizes
         int type, op, root, source
         bint on_stream
     ctypedef struct DataCalls:
@@ -62,3 +80,4 @@ cdef extern from "call.h" nogil:
     )
     int issue_call(const DataCalls* calls, const Call* call, int size, int rank)
     size_t block_bytes(const Call* call)
+    size_t buffer_bytes(const Call* call, Side side, int size, int rank)

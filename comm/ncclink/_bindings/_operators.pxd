@@ -7,7 +7,7 @@ cdef extern from "bridge.h" nogil:
     ctypedef void* Tensor
     ctypedef struct Request:
         Call call
-        const char* caller
+        int number
         Tensor send, recv
         int64_t dimensions
         int64_t* shape
@@ -27,5 +27,6 @@ cdef extern from "bridge.h" nogil:
         int (*run_on_process_group)(const Member*, Request*) noexcept nogil
         Tensor (*retain)(Tensor) noexcept nogil
         void (*release)(Tensor) noexcept nogil
+        int (*run)(int, Tensor, const char*, const int64_t*, const char*, Tensor*) noexcept nogil
 
 cdef const Bridge* bridge

@@ -105,7 +105,7 @@ cdef class Channel:
         cdef Call call
         call.operation, call.send, call.recv = <Operation>operation, <char*>send, <char*>recv
         call.count, call.type, call.op, call.root = size, ncclUint8, ncclSum, root
-        call.stream, call.on_stream = self.stream, self.on_gpu
+        call.stream, call.on_stream, call.sizes = self.stream, self.on_gpu, NULL
         return launch_now(self.handle, self.caller, &call, owner, self.host_memory, True)
 
     def wait(self) -> None:

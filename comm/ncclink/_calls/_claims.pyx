@@ -5,9 +5,12 @@ cimport cython
 from .._arrays._kind cimport Resizable
 from .._bindings._call cimport (
     EACH,
+    OF_INPUT,
+    OF_OUTPUT,
     OP_BROADCAST,
     Row,
     block_bytes,
+    buffer_bytes,
     collectives,
     reads_input,
     result_grows,
@@ -22,21 +25,28 @@ class OverlapError(ValueError):
     """Without the refused call the others would be half an exchange, so the group drops them."""
 
 
+cdef size_t start_of_part(const Call* call, int rank) noexcept:
+    cdef size_t rows = 0
+    for earlier in range(rank):
+        rows += 1 if call.sizes == NULL else call.sizes[earlier]
+    return rows * block_bytes(call)
+
+
 cdef int check_overlap(str caller, const Call* call, int size, int rank) except -1:
     """For a call that both reads and writes on this rank."""
     cdef const Row* row = &collectives[<int>call.operation]
-    cdef size_t sent = block_bytes(call) * (size if row.input == EACH else 1)
-    cdef size_t received = block_bytes(call) * (size if row.output == EACH else 1)
-    if not sent or call.send + sent <= call.recv or call.recv + received <= call.send:
+    cdef size_t sent = buffer_bytes(call, OF_INPUT, size, rank)
+    cdef size_t received = buffer_bytes(call, OF_OUTPUT, size, rank)
+    if not (sent and received and -<ssize_t>sent < call.send - call.recv < <ssize_t>received):
         return 0
     if row.input == EACH and row.output == EACH:
         cure = "it cannot work in place, so pass separate arrays"
     elif result_grows(row):
-        if call.send == call.recv + rank * sent:
+        if call.send == call.recv + start_of_part(call, rank):
             return 0
         cure = f"pass separate arrays, or make x exactly part {rank} of out"
     elif result_shrinks(row):
-        if call.recv == call.send + rank * received:
+        if call.recv == call.send + start_of_part(call, rank):
             return 0
         cure = f"pass separate arrays, or make out exactly part {rank} of x"
     else:
@@ -84,8 +94,8 @@ cdef class Claims:
     cdef int add_call(self, str caller, const Call* call, int size, int rank) except -1:
         cdef const Row* row = &collectives[<int>call.operation]
         cdef bint is_root = call.root == rank
-        cdef size_t reads = block_bytes(call) * (size if row.input == EACH else 1)
-        cdef size_t writes = block_bytes(call) * (size if row.output == EACH else 1)
+        cdef size_t reads = buffer_bytes(call, OF_INPUT, size, rank)
+        cdef size_t writes = buffer_bytes(call, OF_OUTPUT, size, rank)
         if call.operation == OP_BROADCAST and is_root and call.send == call.recv:
             writes = 0
         return self.add(

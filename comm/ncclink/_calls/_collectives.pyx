@@ -6,6 +6,7 @@ from .._bindings._call cimport (
     COMPLEX,
     EACH,
     NUMBER,
+    OF_OUTPUT,
     ONE,
     OP_BROADCAST,
     OP_SEND,
@@ -22,12 +23,14 @@ from .._bindings._call cimport (
     reads_input,
     result_grows,
     result_shrinks,
+    rows_in,
     writes_output,
 )
 from .._bindings._cuda cimport LEGACY_STREAM, is_capturing
 from ._claims cimport check_overlap
 from ._group cimport open_groups
 from ._launch cimport check_float8_reduction, check_peer, launch, launch_premultiplied, read_rank
+from ._sizes cimport read_sizes, require_rows
 from ._streams cimport learn_stream, read_stream
 
 from .._base._arguments import show
@@ -39,9 +42,11 @@ cdef object SUM_NAME = "sum"
 
 
 cdef object collective(
-    Handle handle, str caller, Operation operation, x, out, op, root, stream, bint below_autograd
+    Handle handle, str caller, Operation operation, x, out, op, root, tuple lists, stream,
+    bint below_autograd,
 ):
-    """`op` is None where the collective has none, and `root` is 0.
+    """`op` is None where the collective has none, and `root` is 0. `lists` is None, or the sizes of
+    the input's parts and of the output's.
 
     A torch backend works `below_autograd`, which then learns nothing of what is written.
     """
@@ -51,8 +56,10 @@ cdef object collective(
     cdef ArrayKind source_kind = None, target_kind = None
     cdef size_t ranks = handle.size
     cdef const Row* row = &collectives[<int>operation]
-    cdef bint joins = result_grows(row), cuts = result_shrinks(row)
-    call.operation = operation
+    cdef bint cuts = result_shrinks(row)
+    cdef bytes sizes = None  # no-cython-lint: it keeps the memory of `call.sizes`
+    cdef tuple row_shape = None
+    call.operation, call.sizes = operation, NULL
     call.root = read_rank(caller, "root", root, handle.size) if has_root(row) else 0
     cdef bint sends = reads_input(row, call.root == handle.rank)
     cdef bint receives = writes_output(row, call.root == handle.rank)
@@ -63,26 +70,36 @@ cdef object collective(
     # Arrays that only the root writes are checked everywhere, so that all ranks raise together.
     if x is not None or sends or out is None:
         source_kind = read_array(caller, "x", x, use, handle.device, &source)
-        if row.input == EACH:
+        if lists is not None:
+            sizes, row_shape = read_uneven(handle, caller, &call, lists, x, source_kind, &source, 0)
+        elif row.input == EACH:
             check_divisible(caller, x, source_kind, &source, ranks)
     if in_place:
         out, target = x, source
     else:
-        if allocates:
-            out = allocate(caller, x, source_kind, ranks, joins, cuts)
+        if allocates and lists is None:
+            out = allocate(caller, x, source_kind, even_shape(source_kind.shape(x), row, ranks))
+        elif allocates:
+            rows = rows_in(row, call.sizes, OF_OUTPUT, handle.size, handle.rank)
+            out = allocate(caller, x, source_kind, (rows, *row_shape))
         if out is not None:
             target_kind = read_array(caller, "out", out, output, handle.device, &target)
             if source_kind is None:
                 source = target
                 source.size *= ranks if cuts else 1
-            check_match(caller, &source, &target, ranks, joins, cuts)
+                if lists is not None:
+                    sizes, row_shape = read_uneven(
+                        handle, caller, &call, lists, out, target_kind, &target, 1
+                    )
+            check_match(handle, caller, &call, &source, &target)
 
     call.send = source.data if sends else target.data
     call.recv = target.data if receives else source.data
     call.type = source.dtype.nccl_type
-    call.count = source.size * source.dtype.parts
-    if row.input == EACH:
-        call.count //= ranks
+    if lists is None:
+        call.count = source.size * source.dtype.parts
+        if row.input == EACH:
+            call.count //= ranks
     if sends and receives and not in_place:
         check_overlap(caller, &call, handle.size, handle.rank)
     call.op = ncclSum
@@ -96,7 +113,9 @@ cdef object collective(
                     raise ValueError(f"{caller}: the scalar lies in the result; pass a copy of it")
         read_reduction(handle, caller, op, source.dtype, &call)
 
-    shape = None if handle.compare is None or source_kind is None else source_kind.shape(x)
+    shape = row_shape
+    if handle.compare is not None and source_kind is not None and lists is None:
+        shape = source_kind.shape(x)
     if not (sends or in_place):
         source_kind = None
     if not receives:
@@ -136,6 +155,7 @@ cdef int transfer(
     check_peer(handle, caller, call.root)
     call.operation, call.op, call.type = operation, ncclSum, array.dtype.nccl_type
     call.send = call.recv = array.data
+    call.sizes = NULL
     call.count = array.size * array.dtype.parts
     cdef bint hold = choose_stream(handle, caller, &call, stream, x, kind, &array, None, None, NULL)
     if use == OUTPUT:
@@ -156,12 +176,31 @@ cdef int check_divisible(str caller, x, ArrayKind kind, Array* array, size_t ran
     return 0
 
 
-cdef object allocate(str caller, x, ArrayKind kind, size_t ranks, bint joins, bint cuts):
-    shape = kind.shape(x)
-    if joins:
-        shape = (shape[0] * ranks, *shape[1:]) if shape else (ranks,)
-    elif cuts:
-        shape = (shape[0] // ranks, *shape[1:])
+cdef tuple read_uneven(
+    Handle handle, str caller, Call* call, tuple lists, x, ArrayKind kind, Array* array, bint is_out
+):
+    """Sets the call's sizes and count. Returns the sizes' memory, and the shape of a row."""
+    cdef tuple shape = tuple(kind.shape(x))
+    if not shape:
+        name = "out" if is_out else "x"
+        raise ValueError(f"{caller}: {name} has no axis to cut or join; give it one")
+    cdef size_t elements = 1
+    for length in shape[1:]:
+        elements *= <size_t>length
+    call.count = elements * array.dtype.parts
+    row_bytes = elements * array.dtype.itemsize
+    sizes = read_sizes(caller, call, lists, handle.size, handle.rank, row_bytes)
+    require_rows(call, is_out, shape[0], handle.size, handle.rank)
+    return sizes, shape[1:]
+
+
+cdef object even_shape(shape, const Row* row, size_t ranks):
+    if result_grows(row):
+        return (shape[0] * ranks, *shape[1:]) if shape else (ranks,)
+    return (shape[0] // ranks, *shape[1:]) if result_shrinks(row) else shape
+
+
+cdef object allocate(str caller, x, ArrayKind kind, shape):
     out = kind.empty(x, shape)
     if out is None:
         raise TypeError(
@@ -171,20 +210,27 @@ cdef object allocate(str caller, x, ArrayKind kind, size_t ranks, bint joins, bi
     return out
 
 
-cdef int check_match(
-    str caller, Array* source, Array* target, size_t ranks, bint joins, bint cuts
-) except -1:
+cdef int check_match(Handle handle, str caller, Call* call, Array* source, Array* target) except -1:
     if target.dtype != source.dtype:
         raise TypeError(
             f"{caller}: out has the type {target.dtype.name.decode()}, but x has "
             f"{source.dtype.name.decode()}; pass arrays of one type"
         )
-    cdef size_t size = source.size
-    cdef size_t expected = size * ranks if joins else size // ranks if cuts else size
+    cdef const Row* row = &collectives[<int>call.operation]
+    cdef size_t size = source.size, ranks = handle.size, expected
+    if call.sizes == NULL:
+        expected = size * ranks if result_grows(row) else size
+        expected //= ranks if result_shrinks(row) else 1
+    else:
+        expected = rows_in(row, call.sizes, OF_OUTPUT, ranks, handle.rank)
+        expected *= call.count // source.dtype.parts
     if target.size != expected:
+        reason = "the sizes need another number"
+        if call.sizes == NULL:
+            reason = f"x has {size} and there are {ranks} ranks"
         raise ValueError(
-            f"{caller}: out has {target.size} elements, but x has {size} and there are {ranks} "
-            f"ranks; pass an out of size {expected}"
+            f"{caller}: out has {target.size} elements, but {reason}; pass an out of size "
+            f"{expected}"
         )
     return 0
 

@@ -7,6 +7,7 @@ from .._bindings._call cimport OP_RECV, OP_SEND, block_bytes, issue_call
 from .._bindings._cuda cimport Device
 from .._bindings._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
 from ._claims cimport Anchors, anchors_of
+from ._sizes cimport keep_sizes
 
 import collections
 import contextlib
@@ -64,7 +65,7 @@ cdef class Entry:
     cdef Handle handle
     cdef str caller
     cdef Call call
-    cdef object x, out
+    cdef object x, out, sizes
     cdef Anchors anchors
     cdef bint hold, is_ours
 
@@ -118,6 +119,7 @@ cdef class OpenGroup:
         cdef Entry entry = Entry.__new__(Entry), partner
         entry.handle, entry.call, entry.x, entry.out, entry.hold = handle, call[0], x, out, hold
         entry.caller, entry.anchors, entry.is_ours = caller, anchors_of(x, out), True
+        entry.sizes = keep_sizes(&entry.call, handle.size)
         self.join(handle, caller)
         if (call.operation == OP_SEND or call.operation == OP_RECV) and call.root == handle.rank:
             # NCCL checks neither the sizes of such a pair nor, before its end, that it is one.

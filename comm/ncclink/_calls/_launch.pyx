@@ -22,6 +22,7 @@ from .._bindings._cuda cimport PER_THREAD_STREAM, is_capturing
 from .._bindings._nccl cimport SUCCESS, nccl
 from ._claims cimport Anchors, anchors_of, check_overlap
 from ._group cimport OpenGroup, current_group, expose, open_groups
+from ._sizes cimport keep_sizes
 from ._streams cimport read_stream
 
 from collections.abc import Callable
@@ -123,6 +124,7 @@ cdef class PendingCall:
     cdef Anchors anchors
     cdef readonly str caller
     cdef readonly object shape
+    cdef readonly bytes sizes
     cdef readonly int tag
 
     def facts(self) -> tuple[int, int, int, int, int, int]:
@@ -153,6 +155,7 @@ cdef int compare_first(
     cdef PendingCall pending = PendingCall.__new__(PendingCall)
     pending.handle, pending.caller, pending.call = handle, caller, call[0]
     pending.x, pending.out, pending.hold, pending.factor = x, out, hold, factor
+    pending.sizes = keep_sizes(&pending.call, handle.size)
     pending.shape, pending.anchors = shape, anchors_of(x, out)
     check_stream(handle, caller, call.stream)
     cdef OpenGroup group = current_group()
@@ -278,7 +281,7 @@ def launch_raw(
     """
     cdef Call call
     call.operation, call.send, call.recv = <Operation>operation, <char*>send, <char*>recv
-    call.count, call.stream, call.on_stream = count, stream, True
+    call.count, call.stream, call.on_stream, call.sizes = count, stream, True, NULL
     cdef const Row* row = &collectives[operation]
     call.type = read_index(caller, "datatype", nccl_type, ncclNumTypes - 1, "")
     call.op = read_index(caller, "op", op, ncclNumOps - 1, "")
@@ -301,7 +304,7 @@ cdef Call barrier_call(char* byte, size_t stream) noexcept:
     cdef Call call
     call.operation, call.count, call.root, call.source = OP_BARRIER, 1, 0, 0
     call.type, call.op, call.send, call.recv = ncclUint8, ncclSum, byte, byte
-    call.stream, call.on_stream = stream, not nccl.is_host
+    call.stream, call.on_stream, call.sizes = stream, not nccl.is_host, NULL
     return call
 
 

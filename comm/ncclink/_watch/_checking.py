@@ -4,6 +4,7 @@ For a collective they all-gather a description, and for a transfer its two ends 
 descriptions travel in one group too, so they wait for each other no more than its calls would.
 """
 
+import array
 import contextlib
 import hashlib
 import os
@@ -21,6 +22,7 @@ from .._handle._handle import Handle
 _MAGIC = b"nclkchk2"
 _SHAPE_BYTES = HEADER_BYTES - 40
 _RECORD = struct.Struct(f"<8siQiiiii{_SHAPE_BYTES}s")
+_UNEVEN = 256  # added to the code of a call with sizes
 _SEND, _RECV = COLLECTIVES["send"], COLLECTIVES["recv"]
 
 
@@ -66,7 +68,8 @@ class _Comparison:
 
     def _record(self, operation: Collective, root: int) -> bytes:
         op, root = self._op * operation.reduces, root if operation.ranks else 0
-        facts = operation.code, self._count, self._type, op, root, self.together, self.call.tag
+        code = operation.code + _UNEVEN * (self.call.sizes is not None)
+        facts = code, self._count, self._type, op, root, self.together, self.call.tag
         return _RECORD.pack(_MAGIC, *facts, _write_shape(self.call.shape))
 
     def exchange(self, channel: Channel, own: int) -> None:
@@ -93,12 +96,45 @@ class _Comparison:
         return _describe_all(dict(sorted({rank: own, self.root: others[0]}.items())))
 
 
+class _SizesComparison(_Comparison):
+    """For an uneven call on which all else agrees. Every rank sees all the lists, and so raises."""
+
+    def __init__(self, call: PendingCall, operation: Collective) -> None:
+        super().__init__(call, operation, 0)
+        self._sizes = call.sizes or b""
+        self.size = len(self._sizes) * (1 + call.handle.size)
+
+    @property
+    def own(self) -> bytes:
+        return self._sizes.ljust(self.size, b"\0")
+
+    def exchange(self, channel: Channel, own: int) -> None:
+        length = len(self._sizes)
+        channel.issue(COLLECTIVES["all_gather"].code, own, own + length, length, 0, None)
+
+    def differences(self, area: bytes) -> list[str]:
+        values, size = array.array("q", area).tolist(), self.call.handle.size
+        lists = [values[at : at + size] for at in range(2 * size, len(values), size)]
+        sent, received = lists[::2], lists[1::2]
+        if self.operation.cuts and self.operation.joins:
+            pairs = ((a, b) for a in range(size) for b in range(size))
+            return [
+                f"rank {a} has send_sizes[{b}]={sent[a][b]}, but rank {b} has "
+                f"recv_sizes[{a}]={received[b][a]}"
+                for a, b in pairs
+                if sent[a][b] != received[b][a]
+            ][:size]
+        texts = {rank: f"{self.operation.name}(sizes={each})" for rank, each in enumerate(sent)}
+        return _by_ranks(texts) if len(set(texts.values())) > 1 else []
+
+
 def _describe(record: bytes) -> str:
     magic, code, count, nccl_type, op, root, together, tag, _ = _RECORD.unpack(record)
     if magic != _MAGIC:
         return "something else, or has no NCCLINK_CHECK"
-    operation = BY_CODE[code]
-    facts = [f"count={count}", f"type={TYPE_NAMES[nccl_type]}"] * (operation.name != "barrier")
+    operation = BY_CODE[code % _UNEVEN]
+    amount = f"sizes=…, count={count} in a row" if code >= _UNEVEN else f"count={count}"
+    facts = [amount, f"type={TYPE_NAMES[nccl_type]}"] * (operation.name != "barrier")
     facts += [f"op={REDUCTIONS[op]}"] * operation.reduces
     facts += [f"{name}={root}" for name in operation.ranks]
     facts += [f"tag={tag}"] * bool(tag)
@@ -109,9 +145,13 @@ def _describe(record: bytes) -> str:
 
 
 def _describe_all(records: dict[int, bytes]) -> list[str]:
+    return _by_ranks({rank: _describe(record) for rank, record in records.items()})
+
+
+def _by_ranks(calls: dict[int, str]) -> list[str]:
     ranks: dict[str, list[str]] = {}
-    for rank, record in records.items():
-        ranks.setdefault(_describe(record), []).append(str(rank))
+    for rank, text in calls.items():
+        ranks.setdefault(text, []).append(str(rank))
     return [
         f"{'ranks' if len(who) > 1 else 'rank'} {', '.join(who)} called {text}"
         for text, who in ranks.items()
@@ -184,7 +224,14 @@ def _compare_in_rounds(
     for handle, plan in first.items():
         if any(each.ranks_differ_in_number for each in plan):
             differing += [(each.call, []) for each in later.pop(handle)]
-    return differing + _compare(channels, later)
+    differing += _compare(channels, later)
+    refused = {call for call, _ in differing}
+    uneven: dict[Handle, list[_Comparison]] = {handle: [] for handle in plans}
+    for handle, plan in plans.items():
+        for each in plan:
+            if each.call.sizes is not None and each.call not in refused:
+                uneven[handle].append(_SizesComparison(each.call, each.operation))
+    return differing + _compare(channels, uneven)
 
 
 def checker() -> Callable[[Sequence[PendingCall], bool], None] | None:

@@ -15,9 +15,11 @@ from ._collectives import (
     all_to_all,
     barrier,
     broadcast,
+    copy_to,
     gather,
     recv,
     reduce,
+    reduce_from,
     reduce_scatter,
     scatter,
     send,
@@ -25,6 +27,7 @@ from ._collectives import (
 )
 from ._custom import custom_op
 from ._names import register
+from ._pending import wait
 from ._registration import complete_operators as _complete_operators
 
 __all__ = [
@@ -35,16 +38,19 @@ __all__ = [
     "box",
     "broadcast",
     "checkpoint_context",
+    "copy_to",
     "custom_op",
     "gather",
     "recv",
     "reduce",
+    "reduce_from",
     "reduce_scatter",
     "register",
     "scatter",
     "send",
     "sendrecv",
     "unbox",
+    "wait",
 ]
 
 _complete_operators()

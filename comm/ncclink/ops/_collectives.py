@@ -1,81 +1,164 @@
-"""The twelve ops as Python functions. None changes its input, and ranks are those of `group`."""
+"""The ops as Python functions. None changes its input, and ranks are those of `group`."""
 
+from typing import Any, cast
+
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._bindings._tables import Reduction
-from ._names import Group, name_and_size
-from ._operators import OPS, call
-from ._rules import plain_int
+from ..torch._compat import dispatcher
+from . import _native, _pending
+from ._failures import raise_real_error
+from ._gradients import call
+from ._names import Group, name_and_size, rank_in
+from ._rules import dense_tensor, plain_int, plain_sizes
+from ._table import OPERATORS
+
+Sizes = list[int] | tuple[int, ...] | Tensor | None
 
 
-def all_reduce(x: Tensor, group: Group, op: Reduction = "sum") -> Tensor:
+def _run(name: str, x: Tensor, others: tuple[Any, ...], async_op: bool) -> Tensor:
+    """To a type checker a `Pending` is a tensor, since it can be used as one."""
+    if async_op:
+        return cast(Tensor, _pending.start(OPERATORS[name], x, others))
+    return call(OPERATORS[name], x, others)
+
+
+def _run_uneven(name: str, x: Tensor, others: tuple[Any, ...], dim: int, async_op: bool) -> Tensor:
+    operator = OPERATORS[name]
+    if dim:
+        x = _pending.wait(x) if isinstance(x, _pending.Pending) else x
+        if not isinstance(x, torch.fx.Proxy):
+            axes = dense_tensor(operator.caller, "x", x).ndim
+            if not -axes <= dim < axes:
+                raise ValueError(f"{operator.caller}: dim={dim} is out of range for {axes} axes")
+        x = x.movedim(dim, 0)
+    if async_op:
+        return cast(Tensor, _pending.start(operator, x, others, dim))
+    return _pending.restore_dim(call(operator, x, others), dim)
+
+
+def all_reduce(x: Tensor, group: Group, op: Reduction = "sum", *, async_op: bool = False) -> Tensor:
     """Reduces `x` over all ranks."""
     name, size = name_and_size("all_reduce", group)
-    return call(OPS.all_reduce, x, name, size, op)
+    return _run("all_reduce", x, (name, size, op), async_op)
 
 
-def broadcast(x: Tensor, group: Group, root: int = 0) -> Tensor:
+def copy_to(x: Tensor, group: Group, *, async_op: bool = False) -> Tensor:
+    """A copy of `x`, which all ranks have alike. Backward sums the ranks' gradients."""
+    name, size = name_and_size("copy_to", group)
+    return _run("copy_to", x, (name, size), async_op)
+
+
+def reduce_from(x: Tensor, group: Group, *, async_op: bool = False) -> Tensor:
+    """Sums `x` over all ranks, which then use it alike. Backward does not communicate."""
+    name, size = name_and_size("reduce_from", group)
+    return _run("reduce_from", x, (name, size), async_op)
+
+
+def broadcast(x: Tensor, group: Group, root: int = 0, *, async_op: bool = False) -> Tensor:
     """The root's `x`. Off the root, `x` gives only shape, type and device."""
     name, size = name_and_size("broadcast", group)
-    return call(OPS.broadcast, x, name, size, plain_int("broadcast", "root", root))
+    return _run("broadcast", x, (name, size, plain_int("broadcast", "root", root)), async_op)
 
 
-def reduce(x: Tensor, group: Group, root: int = 0, op: Reduction = "sum") -> Tensor:
+def reduce(
+    x: Tensor, group: Group, root: int = 0, op: Reduction = "sum", *, async_op: bool = False
+) -> Tensor:
     """Reduces `x` onto the root. The others get zeros."""
     name, size = name_and_size("reduce", group)
-    return call(OPS.reduce, x, name, size, plain_int("reduce", "root", root), op)
+    return _run("reduce", x, (name, size, plain_int("reduce", "root", root), op), async_op)
 
 
-def all_gather(x: Tensor, group: Group, dim: int = 0) -> Tensor:
-    """Joins every rank's `x` along `dim`."""
-    name, size = name_and_size("all_gather", group)
-    return call(OPS.all_gather, x, name, size, plain_int("all_gather", "dim", dim))
+def all_gather(
+    x: Tensor, group: Group, dim: int = 0, *, sizes: Sizes = None, async_op: bool = False
+) -> Tensor:
+    """Joins every rank's `x` along `dim`. `sizes` gives their lengths there, if those differ."""
+    (name, size), dim = name_and_size("all_gather", group), plain_int("all_gather", "dim", dim)
+    if sizes is None:
+        return _run("all_gather", x, (name, size, dim), async_op)
+    others = name, size, rank_in("all_gather", name), plain_sizes("all_gather", "sizes", sizes)
+    return _run_uneven("uneven_all_gather", x, others, dim, async_op)
 
 
-def reduce_scatter(x: Tensor, group: Group, dim: int = 0, op: Reduction = "sum") -> Tensor:
-    """Reduces `x`, cuts it along `dim`, and gives each rank its part."""
-    name, size = name_and_size("reduce_scatter", group)
-    return call(OPS.reduce_scatter, x, name, size, plain_int("reduce_scatter", "dim", dim), op)
+def reduce_scatter(
+    x: Tensor,
+    group: Group,
+    dim: int = 0,
+    op: Reduction = "sum",
+    *,
+    sizes: Sizes = None,
+    async_op: bool = False,
+) -> Tensor:
+    """Reduces `x`, cuts it along `dim` equally or into `sizes`, and gives each rank its part."""
+    caller = "reduce_scatter"
+    (name, size), dim = name_and_size(caller, group), plain_int(caller, "dim", dim)
+    if sizes is None:
+        return _run(caller, x, (name, size, dim, op), async_op)
+    others = name, size, rank_in(caller, name), plain_sizes(caller, "sizes", sizes), op
+    return _run_uneven("uneven_reduce_scatter", x, others, dim, async_op)
 
 
-def all_to_all(x: Tensor, group: Group) -> Tensor:
-    """Cuts `x` along dim 0, sends part i to rank i, and joins the parts that arrive."""
+def all_to_all(
+    x: Tensor,
+    group: Group,
+    *,
+    send_sizes: Sizes = None,
+    recv_sizes: Sizes = None,
+    async_op: bool = False,
+) -> Tensor:
+    """Cuts `x` along dim 0, sends part i to rank i, and joins the parts that arrive.
+
+    For uneven parts, pass both the lengths of those to send and of those to receive.
+    """
     name, size = name_and_size("all_to_all", group)
-    return call(OPS.all_to_all, x, name, size)
+    if send_sizes is None and recv_sizes is None:
+        return _run("all_to_all", x, (name, size), async_op)
+    sent = plain_sizes("all_to_all", "send_sizes", send_sizes)
+    received = plain_sizes("all_to_all", "recv_sizes", recv_sizes)
+    return _run("uneven_all_to_all", x, (name, size, sent, received), async_op)
 
 
-def gather(x: Tensor, group: Group, root: int = 0) -> Tensor:
+def gather(x: Tensor, group: Group, root: int = 0, *, async_op: bool = False) -> Tensor:
     """Joins every rank's `x` along dim 0 on the root. The others get zeros of that shape."""
     name, size = name_and_size("gather", group)
-    return call(OPS.gather, x, name, size, plain_int("gather", "root", root))
+    return _run("gather", x, (name, size, plain_int("gather", "root", root)), async_op)
 
 
-def scatter(x: Tensor, group: Group, root: int = 0) -> Tensor:
+def scatter(x: Tensor, group: Group, root: int = 0, *, async_op: bool = False) -> Tensor:
     """This rank's part of the root's `x`, cut along dim 0. Every `x` has the root's shape."""
     name, size = name_and_size("scatter", group)
-    return call(OPS.scatter, x, name, size, plain_int("scatter", "root", root))
+    return _run("scatter", x, (name, size, plain_int("scatter", "root", root)), async_op)
 
 
 def barrier(group: Group) -> None:
     """Blocks the host until every rank has called it."""
-    name, size = name_and_size("barrier", group)
-    call(OPS.barrier, name, size)
+    operator, others = OPERATORS["barrier"], name_and_size("barrier", group)
+    if is_dynamo_compiling():
+        operator.op(*others)
+        return
+    _native.forget_failure()
+    try:
+        dispatcher.call_operator(operator.op, *others)
+    except RuntimeError as error:
+        raise_real_error(error, operator, None, others)
 
 
-def send(x: Tensor, group: Group, peer: int) -> Tensor:
+def send(x: Tensor, group: Group, peer: int, *, async_op: bool = False) -> Tensor:
     """Sends `x`, and returns a 0-d zero whose backward receives the gradient of `x`."""
     name, size = name_and_size("send", group)
-    return call(OPS.send, x, name, size, plain_int("send", "peer", peer))
+    return _run("send", x, (name, size, plain_int("send", "peer", peer)), async_op)
 
 
-def recv(like: Tensor, group: Group, peer: int) -> Tensor:
+def recv(like: Tensor, group: Group, peer: int, *, async_op: bool = False) -> Tensor:
     """Receives a tensor like `like`. If that requires grad, backward sends the gradient back."""
     name, size = name_and_size("recv", group)
-    return call(OPS.recv, like, name, size, plain_int("recv", "peer", peer))
+    return _run("recv", like, (name, size, plain_int("recv", "peer", peer)), async_op)
 
 
-def sendrecv(x: Tensor, group: Group, dst: int, src: int) -> Tensor:
+def sendrecv(x: Tensor, group: Group, dst: int, src: int, *, async_op: bool = False) -> Tensor:
     """Sends `x` to `dst`, and at the same time receives a tensor like it from `src`."""
     name, size = name_and_size("sendrecv", group)
     dst, src = plain_int("sendrecv", "dst", dst), plain_int("sendrecv", "src", src)
-    return call(OPS.sendrecv, x, name, size, dst, src)
+    return _run("sendrecv", x, (name, size, dst, src), async_op)

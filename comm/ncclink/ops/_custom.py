@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
 from .._base._arguments import show
 from .._communicator import Communicator
-from ..torch._compat import compiler
+from ..torch._compat import compiler, dispatcher
 from . import _names, _native, _ordering
 
 Function = Callable[..., Any]
@@ -119,7 +120,9 @@ class CustomOp:
                 values[position] = name
             else:
                 kwargs[group] = name
-        return self._op(*values, **kwargs, group_sizes=sizes)
+        if is_dynamo_compiling():
+            return self._op(*values, **kwargs, group_sizes=sizes)
+        return dispatcher.call_operator(self._op, *values, **kwargs, group_sizes=sizes)
 
     def _unbox(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
         sizes = kwargs.get(_SIZES) or [None] * len(self._groups)
@@ -139,8 +142,8 @@ class CustomOp:
             bound = self._unbox(args, kwargs)
             return function(*bound.args, **bound.kwargs)
 
-        def twin_kernel(_token: object, /, *args: Any, **kwargs: Any) -> Any:
-            return _ordering.add_token(self._op, kernel(*args, **kwargs))
+        def twin_kernel(*args: Any, **kwargs: Any) -> Any:
+            return _ordering.twin_kernel(self._op, kernel)(*args, **kwargs)  # it has no op yet
 
         return kernel, twin_kernel
 

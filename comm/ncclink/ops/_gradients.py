@@ -1,53 +1,104 @@
-"""Each op's backward is its transpose, which gives the gradient of the sum of all ranks' losses.
+"""Calls an op, and records its derivatives.
 
-Every one passes the incoming gradient to its collective, even where that reads only the shape:
-a compiler may move whatever does not depend on it into the forward pass.
+Each op's backward is its transpose, which gives the gradient of the sum of all ranks' losses. Every
+one passes the incoming gradient to its collective, even where that reads only the shape: a compiler
+may move whatever does not depend on it into the forward pass.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, cast
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .._base._errors import UnsupportedError
-from .._bindings._tables import COLLECTIVES, Collective
-from . import _names
-from ._operators import OPS, call
+from ..torch._compat import dispatcher
+from . import _names, _native
+from ._eager import Kernel
+from ._failures import raise_real_error
+from ._linking import link
+from ._table import BY_NUMBER, OPERATORS, Operator
+
+Others = tuple[Any, ...]  # an op's arguments after its tensor
+_MIRRORED = {"dst": "src", "src": "dst", "send_sizes": "recv_sizes", "recv_sizes": "send_sizes"}
 
 
-def remember(ctx: Any, inputs: Sequence[Any], output: object) -> None:
-    ctx.shape, ctx.others = inputs[0].shape, inputs[1:]
-    ctx.group = _names.holder_of(inputs[1])  # which may be a temporary, such as `borrow(pg)`
+def call(operator: Operator, x: Tensor, others: Others) -> Tensor:
+    if is_dynamo_compiling():
+        return cast(Tensor, operator.op(x, *others))
+    result: Tensor | None = _KERNELS[operator].run(x, others)
+    if result is not None:
+        return result
+    _native.forget_failure()
+    try:
+        return cast(Tensor, dispatcher.call_operator(operator.op, x, *others))
+    except RuntimeError as error:
+        raise_real_error(error, operator, x, others)
 
 
-def _later_arguments(collective: Collective) -> tuple[str, ...]:
-    return *collective.ranks, *["dim"] * collective.takes_dim, *["op"] * collective.reduces
+def record(operator: Operator, x: Tensor, y: Tensor, others: Others, in_full: bool) -> Tensor:
+    """For a call that came through the dispatcher. `in_full` is for tangents and transforms."""
+
+    def again(tangent: Tensor) -> Tensor:
+        require_linear(operator, others)
+        return call(operator, tangent, others)
+
+    transpose = partial(_backward, operator, others, x.shape)
+    # The group may be a temporary, such as `borrow(pg)`.
+    return link(x, y, x, transpose, again if in_full else None, _names.holder_of(others[0]))
 
 
-def backward_of(name: str) -> Callable[..., Any]:
-    forward = COLLECTIVES[name]
-    transpose = COLLECTIVES[forward.transpose]
-    given, wanted = _later_arguments(forward), _later_arguments(transpose)
+def require_linear(operator: Operator, others: Others) -> str:
+    """Returns the reduction."""
+    op: str = others[-1] if "op" in operator.later else "sum"
+    if op not in ("sum", "avg"):
+        raise UnsupportedError(
+            f"{operator.caller}: op={op!r} has no gradient; detach the input, or use all_gather "
+            "and reduce its result with torch"
+        )
+    return op
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        group, size, *later = ctx.others
-        values = {"op": "sum"} | dict(zip(given, later, strict=True))
-        if values["op"] not in ("sum", "avg"):
-            raise UnsupportedError(
-                f"{name}: op={values['op']!r} has no gradient; detach the input, or use all_gather "
-                "and reduce its result with torch"
-            )
-        if "dst" in values:
-            values["dst"], values["src"] = values["src"], values["dst"]
-        if values["op"] == "avg" and not transpose.reduces:
-            grad = grad / size
-        if not forward.has_output:  # which gave a 0-d zero
-            grad = grad.expand(ctx.shape)
-        grad = call(getattr(OPS, transpose.name), grad, group, size, *map(values.get, wanted))
-        if not transpose.has_output:
-            grad = grad.expand(ctx.shape)
-        elif not ctx.shape:  # joining gave it an axis
-            grad = grad.view(())
-        return grad, *[None] * len(ctx.others)
 
-    return backward
+def transposed(operator: Operator, others: Others) -> tuple[Operator, Others]:
+    op, transpose = require_linear(operator, others), OPERATORS[operator.transpose]
+    values = operator.named(others) | {"op": op}
+    return transpose, (*others[:2], *(values[_MIRRORED.get(n, n)] for n in transpose.later))
+
+
+def before_transpose(operator: Operator, others: Others, shape: Any, grad: Tensor) -> Tensor:
+    """`shape` is that of the op's input."""
+    if others[-1] == "avg" and operator.transpose != operator.name:
+        return grad / others[1]  # type: ignore[no-any-return]
+    return grad if operator.collective.has_output else grad.expand(shape)  # of a 0-d zero
+
+
+def after_transpose(operator: Operator, shape: Any, grad: Tensor) -> Tensor:
+    if not operator.collective.has_input:
+        return grad.expand(shape)
+    return grad if shape else grad.view(())  # joining gave it an axis
+
+
+@dispatcher.hide_from_dynamo
+def _backward(operator: Operator, others: Others, shape: Any, grad: Tensor) -> Tensor:
+    transpose, mirrored = transposed(operator, others)
+    grad = call(transpose, before_transpose(operator, others, shape, grad), mirrored)
+    return after_transpose(operator, shape, grad)
+
+
+@dispatcher.hide_from_dynamo
+def _mirror(operator: Operator, others: Others) -> tuple[Kernel, Others] | None:
+    transpose, mirrored = transposed(operator, others)
+    if others[-1] == "avg" or not (
+        operator.collective.has_input and operator.collective.has_output
+    ):
+        return None
+    return _KERNELS[transpose], mirrored
+
+
+def _kernel(number: int, operator: Operator) -> Kernel:
+    mirror = lru_cache(partial(_mirror, operator))
+    fail = partial(raise_real_error, None, operator)
+    return Kernel(number, operator.later, partial(_backward, operator), mirror, fail)
+
+
+_KERNELS = {operator: _kernel(number, operator) for number, operator in enumerate(BY_NUMBER)}

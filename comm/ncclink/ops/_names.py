@@ -14,7 +14,6 @@ from torch.compiler import is_dynamo_compiling
 from .._base._arguments import is_torch_non_member, show
 from .._base._errors import ClosedError, Error, UnsupportedError
 from .._communicator import Communicator, open_handle
-from .._handle._handle import Handle
 from ..torch._compat import backends, compiler, groups
 from . import _native
 
@@ -24,7 +23,7 @@ _OUR_GROUPS = (Communicator, backends.NamedGroup)
 _lock = threading.RLock()  # a collection can call `forget` while it is held
 _keys = itertools.count()
 _by_id: dict[int, "Entry"] = {}
-_by_name: dict[str, "Entry"] = {}
+by_name: dict[str, "Entry"] = {}
 by_key: dict[int, "Entry"] = {}
 _compiled_sizes: dict[str, int] = {}  # by name
 # Compiled code is guarded on one of these. If it was given a group, it is traced again when the
@@ -57,19 +56,16 @@ class Entry:
         _require_open(caller, group)
         return group
 
-    def _open_handle(self, caller: str) -> Handle:
-        return open_handle(self.group() or self.open(caller), caller)
-
     def bind(self, name: str) -> None:
         group = self.open("register")
         if isinstance(group, Communicator):
             handle = open_handle(group, "register")
-            _native.bind_communicator(name, self.key, handle, self._open_handle)
+            _native.bind_communicator(name, self.key, handle, self.group, self.open)
         else:
             _native.bind_process_group(name, self.key, self.size, self.rank)
         if name not in self.names:
             self.names.append(name)
-        _by_name[name] = _by_id[self._id] = by_key[self.key] = self
+        by_name[name] = _by_id[self._id] = by_key[self.key] = self
 
     def forget(self) -> None:
         with _lock:
@@ -77,7 +73,7 @@ class Entry:
                 _native.unbind(self.key, self.names)
                 del _by_id[self._id]
                 for name in self.names:
-                    del _by_name[name]
+                    del by_name[name]
                     if name == self.automatic_name or name == self.compiled_name:
                         _compiled_sizes.pop(name, None)
                 self._finalizer.detach()
@@ -132,7 +128,7 @@ def register(group: Communicator | dist.ProcessGroup, name: str) -> str:
     if isinstance(group, str):
         raise TypeError("register: pass the group first, and then its name")
     with _lock:
-        entry, holder = _entry_of("register", group), _by_name.get(name)
+        entry, holder = _entry_of("register", group), by_name.get(name)
         if holder is not None and holder is not entry and _has_ended(holder):
             holder.forget()
         entry.bind(name)
@@ -156,20 +152,20 @@ def _has_ended(entry: Entry) -> bool:
 
 def find(caller: str, name: str) -> Any:
     """The open group with this name."""
-    entry = _by_name.get(name)
+    entry = by_name.get(name)
     if entry is None:
         raise _native.unknown_name(caller, name)
     return entry.open(caller)
 
 
 def holder_of(name: str) -> object:
-    entry = _by_name.get(name)
+    entry = by_name.get(name)
     return None if entry is None else entry.group()
 
 
 def explain_closed(caller: str, name: object) -> None:
     """Raises if the name's group has closed. The kernels only know that the name is gone."""
-    if isinstance(name, str) and (entry := _by_name.get(name)) is not None and _has_ended(entry):
+    if isinstance(name, str) and (entry := by_name.get(name)) is not None and _has_ended(entry):
         entry.open(caller)
 
 
@@ -191,7 +187,7 @@ def _look_up_for_dynamo(caller: str, group: Any, is_id: bool) -> tuple[str, int,
     group = compiler.object_with_id(group) if is_id else group
     name, size = look_up(caller, group)
     with _lock:
-        entry = _by_name.get(name)
+        entry = by_name.get(name)
         if entry is not None and name == entry.automatic_name and not torch.compiler.is_exporting():
             entry.bind(name := entry.compiled_name)
         _compiled_sizes[name] = size
@@ -212,3 +208,19 @@ def name_and_size(caller: str, group: object) -> tuple[str, int]:
         return name, size
     entry = _by_id.get(id(group))
     return look_up(caller, group) if entry is None else entry.name_and_size
+
+
+@compiler.constant_under_dynamo
+def _rank_and_edition(caller: str, name: str) -> tuple[int, str]:
+    found = _native.find(name)
+    if found is None:
+        explain_closed(caller, name)
+        raise _native.unknown_name(caller, name)
+    return found[1], _holders_edition
+
+
+def rank_in(caller: str, name: str) -> int:
+    rank, edition = _rank_and_edition(caller, name)
+    if is_dynamo_compiling() and edition != _holders_edition:  # reading it installs the guard
+        raise Error(f"{caller}: a group was registered while this code was being compiled")
+    return rank

@@ -31,16 +31,29 @@ from .._handle._handle cimport Handle
 import array
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from typing import Final
 
 from .._base import _adapters
 from .._base._errors import ClosedError, Error, UnsupportedError
 from .._base._waiting import Deadline
-from .._bindings._tables import COLLECTIVES
 from .._calls import _launch
+from .._communicator import open_handle
 
 
 cdef extern from "rules.h":
+    ctypedef enum Form:
+        UNEVEN
+    ctypedef struct Operator:
+        const char* name
+        Operation operation
+        Form form
+        int transpose
+    const Operator* operators
+    const int OPERATORS
+    const char* caller_of(const Operator*)
+    bint takes_reduction(const Operator*)
     ctypedef struct Arguments:
+        int number
         Operation operation
         const char* caller
         const char* group
@@ -49,15 +62,35 @@ cdef extern from "rules.h":
         const DType* dtype
         int64_t dimensions
         int64_t* shape
+        int64_t rank
+        int64_t* sizes
+        int64_t lengths[2]
+        bint is_skipped
+    const int TOKEN_MARK "SKIP_BYTES"
     const int UNKNOWN_LENGTH
     const char* UNKNOWN_GROUP
     int check_arguments(Arguments*, const Member*, Call*, Failure*)
     int compare_sizes "check_size"(const char*, const char*, int64_t, int, Failure*)
 
+SKIP_BYTES: Final[int] = TOKEN_MARK
 cdef object per_thread = threading.local()
-cdef tuple NAMES = tuple(COLLECTIVES)
-# Maps a key to a function that takes the caller's name, and gives the open handle or raises.
-cdef dict openers = {}
+cdef list CALLERS = [caller_of(&operators[number]).decode() for number in range(OPERATORS)]
+# By key: a weak reference to the communicator, and a function of the caller that says it is gone.
+cdef dict communicators = {}
+
+
+def list_operators() -> list[tuple[str, str, int, bool, bool, str]]:
+    """Of each: its name, its caller's, its collective's code, whether it is uneven, whether it
+    takes a reduction, and its transpose.
+    """
+    return [
+        (
+            operators[i].name.decode(), CALLERS[i], <int>operators[i].operation,
+            operators[i].form == UNEVEN, takes_reduction(&operators[i]),
+            operators[operators[i].transpose].name.decode(),
+        )
+        for i in range(OPERATORS)
+    ]
 
 
 cdef str failure_text():
@@ -71,12 +104,13 @@ cdef int bind(bytes name, Member* member) except -1:
 
 
 def bind_communicator(
-    str name, size_t key, Handle handle not None, opener: Callable[[str], Handle]
+    str name, size_t key, Handle handle not None, reference: Callable[[], object],
+    refuse: Callable[[str], object],
 ) -> None:
     cdef Member member = Member(
         handle.size, handle.rank, handle.device, nccl.is_host, <void*>handle.pointer, key, serve
     )
-    openers[key] = opener
+    communicators[key] = reference, refuse
     bind(name.encode(), &member)
 
 
@@ -86,7 +120,7 @@ def bind_process_group(str name, size_t key, int size, int rank) -> None:
 
 
 def unbind(size_t key, names: Iterable[str]) -> None:
-    openers.pop(key, None)
+    communicators.pop(key, None)
     for name in names:
         bridge.unbind(name.encode(), key)
 
@@ -147,8 +181,9 @@ def check_size(str caller, str group, int64_t size, int actual) -> None:
 
 
 def check(
-    int operation, str group, int64_t size, int64_t root, int64_t source, int64_t dim,
-    op: str | None, str dtype, shape: Sequence[int | None],
+    int number, str group, int64_t size, int64_t root, int64_t source, int64_t dim,
+    op: str | None, str dtype, shape: Sequence[int | None], int64_t rank,
+    lists: Sequence[Sequence[int]],
 ) -> None:
     """Applies the kernels' own rules. `op` is None for none, and so is a length that is unknown."""
     cdef Member member
@@ -157,9 +192,14 @@ def check(
     cdef bytes name = group.encode(), reduction = (op or "").encode("utf-8", "replace")
     lengths = array.array("q", [UNKNOWN_LENGTH if each is None else each for each in shape])
     cdef Arguments arguments = Arguments(
-        <Operation>operation, collectives[operation].name, name, NULL, size, root, source, dim,
-        from_name(dtype), len(lengths), <int64_t*><size_t>lengths.buffer_info()[0],
+        number, operators[number].operation, caller_of(&operators[number]), name, NULL, size, root,
+        source, dim, from_name(dtype), len(lengths), <int64_t*><size_t>lengths.buffer_info()[0],
+        rank, NULL, [0, 0], False,
     )
+    if lists:
+        sizes = array.array("q", [*lists[0], *lists[-1], 0])  # an empty one has no address
+        arguments.sizes = <int64_t*><size_t>sizes.buffer_info()[0]
+        arguments.lengths = [len(lists[0]), len(lists[-1])]
     if op is not None:
         arguments.reduction = reduction
     cdef Member* known = NULL if bridge.find(name, &member) else &member
@@ -182,11 +222,11 @@ cdef HeldTensor hold(Tensor tensor):
 
 cdef int run_request(size_t key, Request* request) except -1:
     cdef Call* call = &request.call
-    cdef str caller = NAMES[<int>call.operation]
-    opener = openers.get(key)
-    if opener is None:
+    cdef str caller = CALLERS[request.number]
+    cdef tuple found = communicators.get(key)
+    if found is None:
         raise ClosedError(f"{caller}: the group is closed")
-    cdef Handle handle = opener(caller)
+    cdef Handle handle = open_handle(found[0]() or found[1](caller), caller)
     if open_groups and current_group() is not None:
         raise UnsupportedError(
             f"{caller}: an op cannot run inside `with ncclink.group()`, since its result would not "
@@ -204,7 +244,7 @@ cdef int run_request(size_t key, Request* request) except -1:
     cdef bint was_usable = handle.refusal is None
     shape = None
     if handle.compare is not None:
-        shape = [request.shape[axis] for axis in range(request.dimensions)]
+        shape = [request.shape[axis] for axis in range(call.sizes != NULL, request.dimensions)]
     try:
         return launch(handle, caller, call, None, None, False, shape)
     except BaseException:

@@ -12,20 +12,29 @@ import torch
 from torch import Tensor
 
 from .._base._errors import UnsupportedError
-from ..torch._compat import compiler, dispatcher
+from ..torch._compat import compiler, dispatcher, real_tracing
+from ._unused import gated, is_marked, new_token
 
 Function = Callable[..., Any]
 _CPU = torch.device("cpu")
-
-
-def new_token() -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=_CPU)
 
 
 def add_token(op: Any, result: Any) -> Any:
     """The twin's result, for this result of `op`."""
     count = len(dispatcher.schema_of(op).returns)
     return (new_token(), *(result if count > 1 else [result])) if count else new_token()
+
+
+def twin_kernel(op: Any, kernel: Function) -> Function:
+    """For a kernel in Python."""
+
+    @dispatcher.hide_from_dynamo
+    def with_token(token: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if type(token) is Tensor and is_marked(token):
+            return add_token(op, real_tracing.filled_results(op, args, kwargs, 0))
+        return add_token(op, kernel(*args, **kwargs))
+
+    return with_token
 
 
 def _split_token(op: Any, result: Any) -> tuple[Tensor, Any]:
@@ -42,12 +51,16 @@ def keep_order(op: Any, twin: Any, library: torch.library.Library | None) -> Non
                 f"{op} cannot keep its order inside torch.cond, a traced loop or a nested compile "
                 "region, which a compiler may move or drop whole; call it outside"
             )
-        tracer = compiler.current_tracer()
+        tracer, is_backward = compiler.current_tracer(), compiler.is_in_backward()
         token = getattr(tracer, "ncclink_token", None)
         if token is None:
             token = proceed(torch.ops.aten.empty.memory_format, [0], dtype=torch.uint8, device=_CPU)
+            node = next(iter(reversed(tracer.graph.nodes)))
+            tracer.ncclink_first_token = None if is_backward else node
+        if is_backward:
+            token = gated(tracer, proceed, token)
         result = proceed(twin, token, *args, **kwargs)
-        compiler.pin_latest_call(tracer, twin)
+        compiler.pin_latest_call(tracer, twin, is_backward)
         tracer.ncclink_token = _split_token(op, result)[0]
         return result
 
@@ -64,6 +77,7 @@ def keep_order(op: Any, twin: Any, library: torch.library.Library | None) -> Non
 
     for target, rule in ((op, for_op), (twin, for_twin)):
         compiler.prepare_for_tracing(target, rule, library)
+        real_tracing.keep_silent(target, library)
 
 
 def twin_gradient(

@@ -1,5 +1,6 @@
 """Runs a native kernel's request on a torch process group, through the group's own methods."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._base._errors import ClosedError, UnsupportedError
-from .._bindings._tables import BY_CODE, REDUCTIONS
+from .._bindings._tables import REDUCTIONS
 from ..torch._compat import dispatcher, groups
 from . import _names, _native
+from ._table import BY_NUMBER
 
 _c10d: Any = dist.distributed_c10d
 _GLOO_LACKS = (torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -18,15 +20,24 @@ _GLOO_LACKS = (torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m
 def define_operator(library: torch.library.Library) -> None:
     """`native/process_group.c` calls it. The tensors are contiguous, and the arguments checked."""
     library.define(
-        "_on_process_group(Tensor send, Tensor recv, int key, int operation, int op, int root, "
-        "int source) -> int"
+        "_on_process_group(Tensor send, Tensor recv, int key, int number, int op, int root, "
+        "int source, int[] sizes) -> int"
     )
     library.impl("_on_process_group", _kernel, "CompositeExplicitAutograd")
 
 
 @dispatcher.hide_from_dynamo
-def _kernel(send: Tensor, recv: Tensor, key: int, kind: int, op: int, root: int, src: int) -> int:
-    caller = BY_CODE[kind].name
+def _kernel(
+    send: Tensor,
+    recv: Tensor,
+    key: int,
+    number: int,
+    op: int,
+    root: int,
+    src: int,
+    sizes: list[int],
+) -> int:
+    caller, collective = BY_NUMBER[number].caller, BY_NUMBER[number].collective
     try:
         entry = _names.by_key.get(key)
         if entry is None:
@@ -34,8 +45,12 @@ def _kernel(send: Tensor, recv: Tensor, key: int, kind: int, op: int, root: int,
         group = entry.open(caller)
         if caller == "barrier":
             dist.barrier(group)
-        elif BY_CODE[kind].reduces:
-            _reduce(caller, group, _numbers(send), _numbers(recv), REDUCTIONS[op], root)
+        elif sizes:
+            _backend(caller, group, recv.device)
+            _exchange_unevenly(caller, group, send.detach(), recv.detach(), REDUCTIONS[op], sizes)
+        elif collective.reduces:
+            numbers = _numbers(send), _numbers(recv)
+            _reduce(caller, collective.name, group, *numbers, REDUCTIONS[op], root)
         else:
             _backend(caller, group, recv.device)
             for work in _move(caller, group, _bytes(send), _bytes(recv), root, src):
@@ -82,7 +97,9 @@ def _options(kind: Any, **fields: object) -> Any:
     return options
 
 
-def _reduce(caller: str, group: Any, send: Tensor, recv: Tensor, op: str, root: int) -> None:
+def _reduce(
+    caller: str, name: str, group: Any, send: Tensor, recv: Tensor, op: str, root: int
+) -> None:
     is_gloo = _backend(caller, group, recv.device) == "gloo"
     if is_gloo and recv.dtype in _GLOO_LACKS:
         raise UnsupportedError(f"{caller}: gloo cannot reduce {recv.dtype}; convert x")
@@ -90,17 +107,17 @@ def _reduce(caller: str, group: Any, send: Tensor, recv: Tensor, op: str, root: 
         op = "sum"
     divides = is_gloo and op == "avg"
     if divides and recv.dtype in (torch.float16, torch.bfloat16):  # whose sum could overflow
-        _reduce(caller, group, send.float(), wide := recv.float(), op, root)
+        _reduce(caller, name, group, send.float(), wide := recv.float(), op, root)
         recv.copy_(wide)
         return
     reduction = getattr(dist.ReduceOp, groups.REDUCE_OPS["sum" if divides else op])
-    if caller == "reduce_scatter":
+    if name == "reduce_scatter":
         options = _options(_c10d.ReduceScatterOptions, reduceOp=reduction)
         work = groups.on_flat_tensors(group, "reduce_scatter_single")(recv, send, options)
-    elif caller == "reduce":
+    elif name == "reduce":
         options = _options(_c10d.ReduceOptions, reduceOp=reduction, rootRank=root)
         work = group.reduce([recv.copy_(send)], options)
-    elif caller == "all_reduce":
+    elif name == "all_reduce":
         options = _options(_c10d.AllreduceOptions, reduceOp=reduction)
         work = group.allreduce([recv.copy_(send)], options)
     else:
@@ -109,6 +126,30 @@ def _reduce(caller: str, group: Any, send: Tensor, recv: Tensor, op: str, root: 
         work.wait()
     if divides:
         recv.div_(group.size(), rounding_mode=None if recv.is_floating_point() else "trunc")
+
+
+def _exchange_unevenly(
+    caller: str, group: Any, send: Tensor, recv: Tensor, op: str, sizes: list[int]
+) -> None:
+    """With the same calls as a communicator makes."""
+    sent, received, rank = sizes[: group.size()], sizes[group.size() :], group.rank()
+    works = []
+    if caller == "all_to_all":
+        row = math.prod(send.shape[1:]) * send.itemsize
+        lists = ([row * rows for rows in each] for each in (received, sent))
+        options = _options(_c10d.AllToAllOptions)
+        works = [group.alltoall_base(_bytes(recv), _bytes(send), *lists, options)]
+    elif caller == "all_gather":
+        for root, part in enumerate(recv.split(received)):
+            if part.numel():
+                works += _move("broadcast", group, _bytes(send), _bytes(part), root, 0)
+    else:
+        for root, part in enumerate(send.split(sent)):
+            if part.numel():
+                result = recv if root == rank else torch.empty_like(part)
+                _reduce(caller, "reduce", group, _numbers(part), _numbers(result), op, root)
+    for work in filter(None, works):
+        work.wait()
 
 
 def _move(caller: str, group: Any, send: Tensor, recv: Tensor, root: int, src: int) -> list[Any]:

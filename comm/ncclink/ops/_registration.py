@@ -1,69 +1,106 @@
-"""Adds to the native operators what needs Python: fake kernels, gradients and order."""
+"""Adds to the operators what needs Python: fake kernels, derivatives, batching and order."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
-from .._base._errors import UnsupportedError
-from .._bindings._tables import COLLECTIVES
-from ..torch._compat import compiler, dispatcher
-from . import _gradients, _native, _ordering, _process_groups, _rules
-from ._operators import OPS, by_name, raise_real_error
+from ..torch._compat import compiler, derivatives, dispatcher
+from . import _batching, _gradients, _native, _ordering, _overlap, _process_groups, _rules, _unused
+from ._failures import raise_real_error
+from ._table import OPERATORS, Operator
 
 Function = Callable[..., Any]
 
 
-def _add_kernel(library: Any, op: Any, key: str, inner: Function) -> None:
-    @dispatcher.hide_from_dynamo
+def _twin_of(name: str) -> Any:
+    return getattr(torch.ops.ncclink, f"_ordered_{name}").default
+
+
+def _add_kernel(library: Any, op: Any, key: str, kernel: Function) -> None:
+    library.impl(op, dispatcher.hide_from_dynamo(kernel), key, with_keyset=True)
+
+
+def _with_real_errors(operator: Operator, proceed: Function, others_at: int) -> Function:
     def kernel(keys: object, *values: Any) -> Any:
-        if any(isinstance(x, Tensor) and unpack_dual(x).tangent is not None for x in values):
-            raise UnsupportedError(f"{op}: forward-mode gradients are not supported; use backward")
         _native.forget_failure()
         try:
-            return inner(keys, *values)
+            return proceed(keys, *values)
         except RuntimeError as error:
-            raise_real_error(error, op, values)
+            raise_real_error(error, operator, values[others_at - 1], values[others_at:])
 
-    library.impl(op, kernel, key, with_keyset=True)
-
-
-def _add_autograd(library: Any, op: Any, backward: Function | None, setup: Function | None) -> None:
-    _add_kernel(library, op, "Autograd", dispatcher.autograd_kernel(op, backward, setup))
+    return kernel
 
 
-def _complete(library: Any, name: str) -> None:
-    op, twin = getattr(OPS, name), getattr(torch.ops.ncclink, f"_ordered_{name}").default
+def _with_derivatives(proceed: Function, record: Function, is_twin: bool) -> Function:
+    def kernel(keys: object, *values: Any) -> Any:
+        result, x = proceed(keys, *values), values[is_twin]
+        in_full = derivatives.has_tangents() or derivatives.is_in_transform()
+        if not in_full and not (x.requires_grad and torch.is_grad_enabled()):
+            return result
+        y = record(x, result[1] if is_twin else result, values[is_twin + 1 :], in_full)
+        return (result[0], y) if is_twin else y
 
-    def fake(*values: Any) -> Any:
-        compiler.require_tracing()
-        return _rules.fake_result(name, by_name(op, values))
+    return kernel
 
-    def fake_twin(_token: object, *values: Any) -> Any:
-        return _ordering.add_token(op, fake(*values))
 
+def _make_traceable(library: Any, op: Any, twin: Any, fake: Function) -> None:
     torch.library.register_fake(op, fake, lib=library)
-    torch.library.register_fake(twin, fake_twin, lib=library)
+    torch.library.register_fake(twin, _ordering.twin_kernel(op, fake), lib=library)
     _ordering.keep_order(op, twin, library)
-    if name == "barrier":
-        _add_autograd(library, twin, None, None)
-        # With no tensor it never reaches Autograd, where the others' errors get their types back.
-        if (proceed := dispatcher.kernel_below(op, "BackendSelect")) is not None:
-            _add_kernel(library, op, "BackendSelect", proceed)
-    else:
-        gradient = _gradients.backward_of(name), _gradients.remember
-        _add_autograd(library, op, *gradient)
-        _add_autograd(library, twin, *_ordering.twin_gradient(op, *gradient))
+
+
+def _complete_barrier(library: Any, operator: Operator) -> None:
+    def fake(*others: Any) -> None:
+        compiler.require_tracing()
+        _rules.check(operator, None, others)
+
+    op, twin = operator.op, _twin_of(operator.name)
+    _make_traceable(library, op, twin, fake)
+    proceed = dispatcher.kernel_past_autograd(twin)
+    _add_kernel(library, twin, "Autograd", _with_real_errors(operator, proceed, 1))
+    # With no tensor it never reaches Autograd, where the others' errors get their types back.
+    if (below := dispatcher.kernel_below(op, "BackendSelect")) is not None:
+        _add_kernel(library, op, "BackendSelect", _with_real_errors(operator, below, 0))
+
+
+def _complete(library: Any, operator: Operator) -> None:
+    def fake(x: torch.Tensor, *others: Any) -> torch.Tensor:
+        compiler.require_tracing()
+        return _rules.fake_result(operator, x, others)
+
+    twin, record = _twin_of(operator.name), partial(_gradients.record, operator)
+    _make_traceable(library, operator.op, twin, fake)
+    torch.library.register_vmap(operator.op, partial(_batching.batched, operator), lib=library)
+    for is_twin, op in (False, operator.op), (True, twin):
+        proceed = _with_real_errors(operator, dispatcher.kernel_past_autograd(op), 1 + is_twin)
+        _add_kernel(library, op, "Autograd", _with_derivatives(proceed, record, is_twin))
+
+
+def _define_half(library: Any, name: str) -> None:
+    kernel, fake, record = (getattr(_overlap, each + name) for each in ("", "fake_", "record_"))
+    library.define(f"{name}({_overlap.ARGUMENTS[name]}) -> Tensor")
+    library.define(f"_ordered_{name}(Tensor token, {_overlap.ARGUMENTS[name]}) -> (Tensor, Tensor)")
+    plain, twin = getattr(torch.ops.ncclink, name).default, _twin_of(name)
+    for is_twin, op in (False, plain), (True, twin):
+        for device in "CPU", "CUDA":
+            library.impl(op, _ordering.twin_kernel(plain, kernel) if is_twin else kernel, device)
+        proceed = dispatcher.kernel_past_autograd(op)
+        _add_kernel(library, op, "Autograd", _with_derivatives(proceed, record, is_twin))
+    _make_traceable(library, plain, twin, fake)
 
 
 def complete_operators() -> None:
     """Once in a process, even if this module is loaded again."""
-    if compiler.is_communicating(OPS.all_reduce):
+    first = OPERATORS["all_reduce"].op
+    if compiler.is_communicating(first):
         return
     # The library unregisters everything when it is collected, so the op keeps it.
-    library = OPS.all_reduce.ncclink_library = torch.library.Library("ncclink", "FRAGMENT")
+    library = first.ncclink_library = torch.library.Library("ncclink", "FRAGMENT")
     _process_groups.define_operator(library)
-    for name in COLLECTIVES:
-        _complete(library, name)
+    _unused.define_operators(library)
+    for name, operator in OPERATORS.items():
+        (_complete_barrier if name == "barrier" else _complete)(library, operator)
+    for name in _overlap.ARGUMENTS:
+        _define_half(library, name)

@@ -53,13 +53,13 @@ def assume(condition: Any) -> None:
 @needed_for(_TRACING)
 def example_size(length: Any) -> Any:
     """The value that a symbolic size has in the example input, or None."""
-    return length if isinstance(length, int) else length.node.hint
+    return length.node.hint if isinstance(length, torch.SymInt) else length
 
 
 # ---- Tracing ----
 
 
-def prepare_for_tracing(op: Any, rule: Callable[..., Any], library: Any) -> None:
+def prepare_for_tracing(op: Any, rule: Callable[..., Any] | None, library: Any) -> None:
     """Marks `op` as communicating, and has `rule(proceed, args, kwargs)` trace it for a compiler.
 
     `proceed(op, *args, **kwargs)` traces an op in the ordinary way.
@@ -67,7 +67,8 @@ def prepare_for_tracing(op: Any, rule: Callable[..., Any], library: Any) -> None
     op.ncclink_communicates = True
     try:
         try:
-            _on_functionalization(op, rule, library)
+            if rule is not None:
+                _on_functionalization(op, rule, library)
         finally:
             _protect(op)
     except ChangedError as error:
@@ -178,7 +179,12 @@ def _check_notes() -> None:
 
 
 @needed_for(_COMPILING)
-def pin_latest_call(tracer: Any, op: Any) -> None:
+def is_in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+@needed_for(_COMPILING)
+def pin_latest_call(tracer: Any, op: Any, is_backward: bool) -> None:
     """Keeps the call of `op` just traced in its own half of a forward-and-backward graph.
 
     The partitioner would copy a node with side effects into each half that has its arguments, and
@@ -192,10 +198,10 @@ def pin_latest_call(tracer: Any, op: Any) -> None:
 
     _check_notes()
     call = next(node for node in reversed(tracer.graph.nodes) if node.target is op)
-    if _C._current_graph_task_id() != -1:  # torch leaves a traced Function's backward untagged
+    if is_backward:  # torch leaves a traced Function's backward untagged
         call.meta[_HALF] = "is_backward"
     pin(call, _Pinned())
-    parts = list(call.users)
+    parts = list(call.users) if call.args else []  # those of a first token are pinned already
     while parts:
         pin(part := parts.pop(), _AlwaysSaved())
         parts += part.users

@@ -1,0 +1,119 @@
+"""What an op returns with `async_op=True`, and `wait`."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .._base._arguments import show
+from .._base._errors import UnsupportedError
+from ..torch._compat import derivatives, dispatcher
+from . import _names, _rules
+from ._gradients import call
+from ._table import Operator, pack
+
+
+def _resolved(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_resolved(each) for each in value])
+    return wait(value) if isinstance(value, Pending) else value
+
+
+def _refuse_to_hide_a_gradient() -> None:
+    """A compiler cannot tell a `Function` from any other block that records no gradient."""
+    if is_dynamo_compiling() or (
+        derivatives.is_in_a_function() and not torch.is_inference_mode_enabled()
+    ):
+        raise UnsupportedError(
+            "wait: autograd cannot see a pending result that is passed to an autograd.Function, "
+            "or in compiled code to a no_grad block; call ops.wait before that"
+        )
+
+
+class Pending:
+    """The result of an op that may still be running. Using it as a tensor waits for it first."""
+
+    __slots__ = ("_dim", "_holder", "_rest", "_value")
+
+    def __init__(
+        self, value: Tensor, rest: tuple[Any, ...] | None, dim: int, holder: object = None
+    ) -> None:
+        self._value, self._rest, self._dim = value, rest, dim  # a ticket, until `_rest` is None
+        self._holder = holder
+
+    def wait(self) -> Tensor:
+        records = isinstance(self._value, Tensor) and self._value.requires_grad
+        if records and not torch.is_grad_enabled():
+            _refuse_to_hide_a_gradient()
+        if self._rest is not None:
+            if is_dynamo_compiling():
+                self._value = torch.ops.ncclink.wait.default(self._value, *self._rest)
+            else:
+                # This turns grad mode on too, so that a first look cannot lose the gradient.
+                with torch.inference_mode(False) if records else nullcontext():
+                    op = torch.ops.ncclink.wait.default
+                    self._value = dispatcher.call_operator(op, self._value, *self._rest)
+            self._rest = None
+        return restore_dim(self._value, self._dim)  # anew, as a checkpoint's second pass expects
+
+    def __repr__(self) -> str:
+        return "<pending result of an op; pass it to ncclink.ops.wait>"
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return function(*_resolved(args), **{k: _resolved(v) for k, v in (kwargs or {}).items()})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.wait(), name)
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    def method(self: Pending, *others: Any) -> Any:
+        return getattr(self.wait(), name)(*_resolved(others))
+
+    return method
+
+
+_BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
+_OTHERS = "eq ne lt le gt ge neg abs invert getitem len iter bool int float array"
+for _name in (*_BINARY, *(f"r{each}" for each in _BINARY), *_OTHERS.split()):
+    setattr(Pending, f"__{_name}__", _forwarded(f"__{_name}__"))
+
+
+def restore_dim(result: Tensor, dim: int) -> Tensor:
+    """An uneven op works along dim 0."""
+    return result.movedim(0, dim).contiguous() if dim else result
+
+
+def start(operator: Operator, x: Tensor, others: tuple[Any, ...], dim: int = 0) -> Pending:
+    x = _resolved(x)
+    is_tensor = isinstance(x, Tensor)
+    # In a transform a ticket would stand for a whole batch, and on other devices it would be moved.
+    if derivatives.is_in_transform() or (is_tensor and x.device.type not in ("cpu", "cuda")):
+        return Pending(restore_dim(call(operator, x, others), dim), None, 0)
+    packed, op = pack(operator, others), torch.ops.ncclink.start.default
+    if is_dynamo_compiling():
+        return Pending(op(x, *packed), (x.new_empty(0), x.shape, *packed), dim)
+    if not isinstance(x, torch.fx.Proxy):
+        _rules.check(operator, x, others)
+    ticket = dispatcher.call_operator(op, x, *packed)
+    return Pending(ticket, (x.new_empty(0), x.shape, *packed), dim, _names.holder_of(others[0]))
+
+
+def wait(pending: Pending | Tensor) -> Tensor:
+    """Returns the result of an op that had `async_op=True`. A tensor is returned as it is.
+
+    On a GPU it makes the current stream wait, and not the host.
+    """
+    if isinstance(pending, Tensor):
+        return pending
+    if not isinstance(pending, Pending):
+        raise TypeError(f"wait: pass what an op returned with async_op=True, not {show(pending)}")
+    return pending.wait()

@@ -1,0 +1,60 @@
+"""The operators of `shared/operators.h`, for Python."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._bindings._operators import register_operators
+from .._bindings._tables import BY_CODE
+from . import _native
+
+
+class Operator:
+    """Its arguments are a tensor, the group's name and size, and then those named in `later`."""
+
+    def __init__(
+        self, name: str, caller: str, code: int, is_uneven: bool, takes_op: bool, transpose: str
+    ) -> None:
+        self.name, self.caller, self.transpose = name, caller, transpose
+        self.collective = collective = BY_CODE[code]
+        self.lists: tuple[str, ...] = ()
+        parts = ["dim"] * collective.takes_dim
+        if is_uneven:
+            self.lists = ("sizes",) if parts else ("send_sizes", "recv_sizes")
+            parts = [*["rank"] * len(parts), *self.lists]
+        self.later = (*collective.ranks, *parts, *["op"] * takes_op)
+        self.op = getattr(torch.ops.ncclink, name).default
+
+    def named(self, others: Sequence[Any]) -> dict[str, Any]:
+        """`others` are the arguments after the tensor."""
+        return dict(zip(("group", "size", *self.later), others, strict=True))
+
+
+register_operators()
+BY_NUMBER = [Operator(*facts) for facts in _native.list_operators()]
+OPERATORS = {each.name: each for each in BY_NUMBER}
+
+
+def pack(operator: Operator, others: Sequence[Any]) -> tuple[Any, ...]:
+    """Any operator's arguments in one form: its name, the group, the size, numbers and an op."""
+    numbers, op = [], ""
+    for name, value in zip(operator.later, others[2:]):  # noqa: B905  (Dynamo lacks `strict`)
+        if name == "op":
+            op = value
+        else:
+            numbers += [len(value), *value] if name in operator.lists else [value]
+    return operator.name, others[0], others[1], numbers, op
+
+
+def unpack(
+    name: str, group: str, size: int, numbers: Sequence[Any], op: str
+) -> tuple[Operator, tuple[Any, ...]]:
+    operator, left, later = OPERATORS[name], list(numbers), list[Any]()
+    for each in operator.later:
+        if each in operator.lists:
+            length = int(left.pop(0))
+            later.append([left.pop(0) for _ in range(length)])
+        else:
+            later.append(op if each == "op" else int(left.pop(0)))
+    return operator, (group, size, *later)

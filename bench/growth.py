@@ -4,14 +4,16 @@ import multiprocessing
 import os
 import statistics
 import time
+from functools import partial
 
 import ncclink
-from bench.report import Row, compare, interleave
+from bench.calls import run_on_null_nccl, time_statements
+from bench.report import Row, Samples, compare, interleave
 from ncclink._communicator import open_handle
 from ncclink._watch._stalls import investigate
 
 FEW_RANKS, MANY_RANKS, FEW_CALLS, MANY_CALLS = 8, 64, 1000, 8000
-SLACK = 1.5
+SLACK, UNEVEN_RANKS = 1.5, (1024, 128)
 
 
 def _diagnosis(size: int) -> float:
@@ -79,5 +81,26 @@ def _measure() -> list[Row]:
     return rows
 
 
+def _uneven(_on_gpu: bool) -> Samples:
+    """One rank of many, on a do-nothing NCCL."""
+    import torch
+
+    names, statements = {}, {}
+    for size in UNEVEN_RANKS:
+        sizes = [rank % 3 for rank in range(size)]
+        comm = ncclink.Communicator.create(size, 0, ncclink.unique_id())
+        x, out = (torch.empty(sum(sizes), device="cuda") for _ in range(2))
+        names[f"call{size}"] = partial(comm.all_to_all, x, out, send_sizes=sizes, recv_sizes=sizes)
+        statements[f"{size} ranks"] = f"call{size}()"
+    samples = time_statements(statements, dict(names), 200)
+    for call in names.values():
+        call.func.__self__.close()
+    return samples
+
+
 def rows() -> list[Row]:
-    return ncclink.testing.run(_measure, 1, 600, host=True)[0]
+    samples = run_on_null_nccl(_uneven)
+    (ratio, times), limit = compare(samples, *samples), SLACK * UNEVEN_RANKS[0] / UNEVEN_RANKS[1]
+    work, measured = "growth: an uneven all_to_all", f"{ratio:.1f} x ({times})"
+    uneven = Row(work, measured, f"<= {limit:g}", ratio <= limit)
+    return [*ncclink.testing.run(_measure, 1, 600, host=True)[0], uneven]

@@ -12,8 +12,11 @@ STATEMENTS = {
     "op on torch's group": "ops.all_reduce(t, world)",
     "op with gradient": "ops.all_reduce(leaf, comm)",
     "op and backward": "grad(ops.all_reduce(leaf, comm), leaf, t)",
+    "multiplication": "grad(leaf * 2, leaf, t)",
     "compiled op": "compiled_ours(t)",
     "functional": "functional.all_reduce(t, 'sum', world).wait()",
+    "functional with gradient": "wait(functional.all_reduce(leaf, 'sum', world))",
+    "functional and backward": "grad(wait(functional.all_reduce(leaf, 'sum', world)), leaf, t)",
     "compiled functional": "compiled_theirs(t)",
     "dist.all_reduce": "dist.all_reduce(t)",
 }
@@ -22,8 +25,9 @@ COMPARISONS = (
     ("beside functional all-reduce", "op", "functional", 10),
     ("beside dist.all_reduce", "op", "dist.all_reduce", 1),
     ("on torch's group", "op on torch's group", "functional", 0),
-    ("recording a gradient", "op with gradient", "functional", 0),
-    ("forward and backward", "op and backward", "functional", 0),
+    ("recording a gradient", "op with gradient", "functional with gradient", 12),
+    ("forward and backward", "op and backward", "functional and backward", 0),
+    ("a multiplication and its backward", "multiplication", "functional and backward", 0),
     ("in a compiled graph", "compiled op", "compiled functional", 0),
 )
 
@@ -54,6 +58,7 @@ def _measure(on_gpu: bool) -> Samples:
             "ops": ops,
             "dist": dist,
             "functional": functional,
+            "wait": functional.wait_tensor,
             "grad": torch.autograd.grad,
             "compiled_ours": chain(lambda x: ops.all_reduce(x, comm)),
             "compiled_theirs": chain(lambda x: functional.all_reduce(x, "sum", world)),

@@ -15,6 +15,8 @@ STATEMENTS = {
     "borrowed": "borrowed.all_reduce(t)",
     "torch's backend": "dist.all_reduce(t)",
     "our backend": "dist.all_reduce(t, group=group)",
+    "uneven": "comm.all_to_all(t, out, send_sizes=sizes, recv_sizes=sizes)",
+    "torch's uneven": "dist.all_to_all_single(out, t, sizes, sizes)",
     "nccl4py": "theirs.allreduce(t, t, SUM)",
     "ctypes": "by_ctypes(t)",
 }
@@ -28,6 +30,7 @@ COMPARISONS = (
     ("own, beside nccl4py", "own", "nccl4py", 20),
     ("own, beside a ctypes wrapper", "own", "ctypes", 12),
     ("dist.all_reduce on our backend", "our backend", "torch's backend", 1),
+    ("uneven, beside dist.all_to_all_single", "uneven", "torch's uneven", 5),
 )
 
 
@@ -56,6 +59,8 @@ def _measure(_on_gpu: bool) -> Samples:
     with ncclink.init() as comm:
         names = {
             "t": torch.empty(1024, device="cuda"),
+            "out": torch.empty(1024, device="cuda"),
+            "sizes": [1024],
             "comm": comm,
             "borrowed": ncclink.borrow(dist.group.WORLD),
             "dist": dist,

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 
 import pytest
 
@@ -126,3 +127,22 @@ def test_a_copy_of_a_model_shares_its_communicator_but_no_pickle_does(comm):
     )
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(model)
+
+
+@on_ranks(1, (HOST,), env=NO_CACHES)
+def test_inductor_leaves_the_products_between_the_start_and_the_wait(comm):
+    import torch
+    from torch._inductor.utils import run_and_get_code
+
+    from ncclink import ops
+
+    def block(x, v, a, w):
+        pending = ops.all_reduce(x @ v, comm, async_op=True)
+        hidden = (a @ w).relu() @ w
+        return (ops.wait(pending) * hidden).sum()
+
+    inputs = [torch.ones(64, 64, requires_grad=True) for _ in range(4)]
+    _, codes = run_and_get_code(lambda: torch.compile(block)(*inputs).backward())
+    for code, products in zip(codes, (2, 3), strict=True):
+        calls = re.findall(r"(?:= torch.ops.ncclink._ordered_|extern_kernels.)(\w+)", code)
+        assert calls[calls.index("start") + 1 : calls.index("wait")].count("mm") >= products, calls

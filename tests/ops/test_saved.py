@@ -91,4 +91,4 @@ def test_released_schemas_never_change():
     released = (DATA / "op_schemas.txt").read_text().splitlines()
     names = [line.removeprefix("ncclink::").partition("(")[0] for line in released]
     assert [str(getattr(torch.ops.ncclink, name).default._schema) for name in names] == released
-    assert len(names) == 2 * (len(OPERATORS) + len(ARGUMENTS))
+    assert len(names) == 2 * (len(OPERATORS) + len(ARGUMENTS)) + 1  # and `_after`

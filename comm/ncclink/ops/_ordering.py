@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._base._errors import UnsupportedError
 from ..torch._compat import compiler, dispatcher, real_tracing
+from . import _window
 from ._unused import gated, is_marked, new_token
 
 Function = Callable[..., Any]
@@ -54,13 +55,20 @@ def keep_order(op: Any, twin: Any, library: torch.library.Library | None) -> Non
         tracer, is_backward = compiler.current_tracer(), compiler.is_in_backward()
         token = getattr(tracer, "ncclink_token", None)
         if token is None:
-            token = proceed(torch.ops.aten.empty.memory_format, [0], dtype=torch.uint8, device=_CPU)
-            node = next(iter(reversed(tracer.graph.nodes)))
-            tracer.ncclink_first_token = None if is_backward else node
+            empty = torch.ops.aten.empty.memory_format
+            token = proceed(empty, [0], dtype=torch.uint8, device=_CPU)
+            tracer.ncclink_first_token = (
+                None if is_backward else compiler.latest_call(tracer, empty)
+            )
+        if is_wait := op is torch.ops.ncclink.wait.default:
+            token = proceed(after := getattr(torch.ops.ncclink, _window.NAME).default, token, [])
+            compiler.pin_latest_call(tracer, after, is_backward)
         if is_backward:
             token = gated(tracer, proceed, token)
         result = proceed(twin, token, *args, **kwargs)
         compiler.pin_latest_call(tracer, twin, is_backward)
+        if is_wait:
+            _window.hold_open(tracer, twin)
         tracer.ncclink_token = _split_token(op, result)[0]
         return result
 

@@ -7,7 +7,17 @@ from typing import Any
 import torch
 
 from ..torch._compat import compiler, derivatives, dispatcher
-from . import _batching, _gradients, _native, _ordering, _overlap, _process_groups, _rules, _unused
+from . import (
+    _batching,
+    _gradients,
+    _native,
+    _ordering,
+    _overlap,
+    _process_groups,
+    _rules,
+    _unused,
+    _window,
+)
 from ._failures import raise_real_error
 from ._table import OPERATORS, Operator
 
@@ -100,6 +110,7 @@ def complete_operators() -> None:
     library = first.ncclink_library = torch.library.Library("ncclink", "FRAGMENT")
     _process_groups.define_operator(library)
     _unused.define_operators(library)
+    _window.define_operator(library)
     for name, operator in OPERATORS.items():
         (_complete_barrier if name == "barrier" else _complete)(library, operator)
     for name in _overlap.ARGUMENTS:

@@ -178,6 +178,21 @@ def _check_notes() -> None:
             raise changed(_COMPILING, f"the partitioner ignores {key}={value}")
 
 
+def latest_call(tracer: Any, op: Any) -> Any:
+    return next(node for node in reversed(tracer.graph.nodes) if node.target is op)
+
+
+@needed_for(_COMPILING)
+def replace_argument(node: Any, place: int, value: Any) -> None:
+    node.update_arg(place, value)
+    node.meta.pop("eager_input_vals", None)  # Inductor would cut a list to its length there
+
+
+@needed_for(_COMPILING)
+def gives_a_tensor(node: Any) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor)
+
+
 @needed_for(_COMPILING)
 def is_in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
@@ -197,7 +212,7 @@ def pin_latest_call(tracer: Any, op: Any, is_backward: bool) -> None:
         node.meta = notes
 
     _check_notes()
-    call = next(node for node in reversed(tracer.graph.nodes) if node.target is op)
+    call = latest_call(tracer, op)
     if is_backward:  # torch leaves a traced Function's backward untagged
         call.meta[_HALF] = "is_backward"
     pin(call, _Pinned())

@@ -28,6 +28,14 @@ enum { MOVES, REDUCES };
   X(SEND_RECV,  sendrecv,    NULL,            0,     ONE,  ONE,  TWO_PEERS, MOVES,   SEND_RECV) \
   X(BARRIER,    barrier,     NULL,            0,     NONE, NONE, AMONG_ALL, MOVES,   BARRIER)
 
+/* More operators on those rows: the name, the row, the form (see operators.h) and the transpose. */
+#define OTHER_OPERATORS(X) \
+  X(uneven_all_gather,     ALL_GATHER,     UNEVEN, uneven_reduce_scatter) \
+  X(uneven_reduce_scatter, REDUCE_SCATTER, UNEVEN, uneven_all_gather) \
+  X(uneven_all_to_all,     ALL_TO_ALL,     UNEVEN, uneven_all_to_all) \
+  X(reduce_from,           ALL_REDUCE,     SUMS,   copy_to) \
+  X(copy_to,               ALL_REDUCE,     COPIES, reduce_from)
+
 #define AS_CODE(code, ...) OP_##code,
 typedef enum Operation { COLLECTIVES(AS_CODE) OPERATIONS } Operation;
 

@@ -1,4 +1,4 @@
-/* The operators. Each collective has one, and these have a second form. */
+/* The operators. Each collective has one, and OTHER_OPERATORS lists the rest. */
 #pragma once
 
 #include "collectives.h"
@@ -9,14 +9,6 @@ typedef enum {
     SUMS,    /* an all-reduce of a value that all ranks then use alike */
     COPIES,  /* its transpose, which does not communicate */
 } Form;
-
-/* The name, the collective, the form and the transpose. */
-#define OTHER_OPERATORS(X) \
-  X(uneven_all_gather,     ALL_GATHER,     UNEVEN, uneven_reduce_scatter) \
-  X(uneven_reduce_scatter, REDUCE_SCATTER, UNEVEN, uneven_all_gather) \
-  X(uneven_all_to_all,     ALL_TO_ALL,     UNEVEN, uneven_all_to_all) \
-  X(reduce_from,           ALL_REDUCE,     SUMS,   copy_to) \
-  X(copy_to,               ALL_REDUCE,     COPIES, reduce_from)
 
 #define AS_PLAIN_NUMBER(code, name, ...) OPERATOR_##name,
 #define AS_OTHER_NUMBER(name, ...) OPERATOR_##name,

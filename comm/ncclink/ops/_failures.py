@@ -15,7 +15,8 @@ def raise_real_error(
     """torch lets a native kernel raise only a RuntimeError, with the real error's text."""
     real = _native.take_failure(torch.OutOfMemoryError)
     try:
-        if real is None:  # the dispatcher refused the arguments, and says little about why
+        # The dispatcher says little about what it refuses, and C cannot name every type of torch's.
+        if real is None or type(real) is ValueError:
             _rules.check(operator, x, others)
         elif isinstance(real, _native.UnknownName):
             _names.explain_closed(operator.caller, others[0])

@@ -27,7 +27,12 @@ hooks_in_force = if_present(lambda: _C._autograd._top_saved_tensors_default_hook
 
 def function(name: str, forward: Any, backward: Any, jvp: Any) -> Any:
     """Unlike a public one, it can serve in a kernel, where a transform has one level to handle."""
-    methods = {"forward": forward, "backward": backward, "jvp": jvp}
+
+    def for_compiled_autograd(*arguments: Any) -> Any:
+        """Before torch 2.16, Dynamo fails on a method that is not written in Python."""
+        return backward(*arguments)
+
+    methods = {"forward": forward, "backward": for_compiled_autograd, "jvp": jvp}
     statics = {each: staticmethod(method) for each, method in methods.items()}
     if key := if_present(lambda: torch.autograd.Function._compiled_autograd_key):
         statics[key.__name__] = staticmethod(key)

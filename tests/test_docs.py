@@ -60,13 +60,18 @@ def test_the_site_builds_strictly_and_its_reference_explains_every_public_name(t
     command = [sys.executable, "-m", "sphinx", "-qW", "--keep-going", ROOT / "docs", tmp_path]
     subprocess.run(command, check=True, timeout=500)
     listed = set(re.findall(r'id="(ncclink[\w.]+)"', (tmp_path / "reference.html").read_text()))
-    submodules = ("cupy", "nccl4py", "ops", "refs", "testing", "torch")
+    submodules = ("cupy", "nccl4py", "ops", "refs", "testing", "torch", "weights")
     public = {
         f"{module.__name__}.{name}": getattr(module, name)
         for module in (ncclink, *(getattr(ncclink, name) for name in submodules))
         for name in module.__all__
     }
-    for owner in ("ncclink.Communicator", "ncclink.Config", "ncclink.refs.Ref"):
+    for owner in (
+        "ncclink.Communicator",
+        "ncclink.Config",
+        "ncclink.refs.Ref",
+        "ncclink.weights.VLLM",
+    ):
         members = inspect.getmembers(public[owner])
         public |= {f"{owner}.{name}": member for name, member in members if name[0] != "_"}
     assert len(public) > 100 and public.keys() - listed == set()

@@ -98,5 +98,5 @@ def test_the_scan_sees_both_kinds_of_import():
 
 
 def test_the_public_surface_is_what_all_lists():
-    submodules = {"cupy", "nccl4py", "ops", "refs", "testing", "torch"}
+    submodules = {"cupy", "nccl4py", "ops", "refs", "testing", "torch", "weights"}
     assert {name for name in vars(ncclink) if name[0] != "_"} - submodules == set(ncclink.__all__)

@@ -47,11 +47,11 @@ for _path in (
     _sys.modules[f"ncclink.{_path.partition('.')[2]}"] = _sys.modules[f"ncclink.{_path}"]
 
 if _TYPE_CHECKING:
-    from . import cupy, nccl4py, ops, refs, testing, torch  # noqa: F401
+    from . import cupy, nccl4py, ops, refs, testing, torch, weights  # noqa: F401
 
 
 def __getattr__(name: str) -> _ModuleType:
-    if name not in ("cupy", "nccl4py", "ops", "refs", "testing", "torch"):
+    if name not in ("cupy", "nccl4py", "ops", "refs", "testing", "torch", "weights"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
         return _import_module(f"{__name__}.{name}")

@@ -12,15 +12,15 @@ from tests.support.processes import DISGUISED, on_ranks
 def test_small_arrays_share_a_few_calls_and_large_ones_go_directly(comm):
     import torch
 
-    from ncclink.refs._transfer import Transfer
+    from ncclink._transfer._moving import Transfer
 
     moves, move = [], Transfer._move
-    Transfer._move = lambda self, *call: (moves.append(call[1:3]), move(self, *call))
+    Transfer._move = lambda *call: (moves.append((call[3], call[2].size)), move(*call))
     own = [torch.empty(1024, device="cuda") for _ in range(2000)]
     own.append(large := torch.empty(5 << 20, device="cuda"))
     refs.fetch(comm, refs.share(comm, [refs.Ref(x) for x in own]), own)
-    assert [size for _, size in moves] == [2000 * 4096, 20 << 20]
-    assert moves[1][0] == large.data_ptr()
+    assert sorted(size for _, size in moves) == [976 * 4096, 1024 * 4096, 20 << 20]
+    assert (large.data_ptr(), 20 << 20) in moves
 
 
 @on_ranks(2, (DISGUISED,))

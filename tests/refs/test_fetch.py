@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import ncclink
 from ncclink import refs
 from ncclink._numpy import dtype_named
-from ncclink.refs._transfer import boxes
+from ncclink._transfer._memory import boxes
 from tests.support.arrays import cupy_over
 from tests.support.processes import DISGUISED, GPU, GPU_TORCH, HOST, OLD_HOST, on_ranks
 from tests.support.usage import peak_growth
@@ -220,6 +220,6 @@ def test_a_hundred_thousand_tensors_are_well_within_the_limit(comm):
     block = np.arange(100_000.0) * (comm.rank == 0)
     names = [f"model.layers.{i}.mlp.experts.{i % 256}.down_proj.weight" for i in range(len(block))]
     own = {name: block[i : i + 1] for i, name in enumerate(names)}
-    ncclink.refs._meeting.MOST_BYTES //= 4
+    ncclink._transfer._meeting.MOST_BYTES //= 4
     refs.fetch(comm, refs.share(comm, {name: refs.Ref(x) for name, x in own.items()}), own)
     assert block.tolist() == list(range(100_000))

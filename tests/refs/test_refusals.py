@@ -12,7 +12,7 @@ import pytest
 
 import ncclink
 from ncclink import refs
-from ncclink.refs import _meeting
+from ncclink._transfer import _meeting, _moving
 from tests.support.processes import HOST, on_ranks
 
 
@@ -123,19 +123,19 @@ class Explodes:
         return os._exit, (9,)
 
 
-def impersonate(comm, caller, terms, body, size=None, magic=b"nclkref1", complains=False):
+def impersonate(comm, caller, terms, body, size=None, magic=b"nclkref2", complains=False):
     """One round of the protocol by hand, as rank 0, with any message."""
     digest = _meeting.hashlib.blake2b(repr(terms).encode(), digest_size=16).digest()
     header = _meeting._HEADER.pack(magic, caller, digest, size or len(body), complains, False)
     comm.all_gather(np.frombuffer(header, "B"))
-    if body and not size and magic == b"nclkref1":
+    if body and not size and magic == b"nclkref2":
         comm.broadcast(np.frombuffer(body, "B").copy(), root=0)
 
 
 @on_ranks(2, (HOST,))
 def test_a_malformed_or_oversized_description_is_refused(comm):
     def offer(spec, owner=0, form="one"):
-        return json.dumps({"form": form, "names": [[0, "id"]], "values": {"id": [owner, spec]}})
+        return json.dumps({"form": form, "names": [[0, "id"]], "values": {"id": [owner, spec, {}]}})
 
     sound = ["float32", [2], "numpy", True]
     bodies = ["", "{", "[" * 100_000, "null", "[]", '{"form": 1, "names": 2, "values": 3}']
@@ -177,14 +177,14 @@ def test_after_a_peer_dies_in_a_fetch_the_survivor_syncs_with_a_new_one(comm, bl
     if comm.rank == 0:
         if (child := os.fork()) == 0:
             pair, moves = join(0, first), iter(range(2))
-            move = ncclink.refs._transfer.Transfer._move
+            move = _moving.Transfer._move
 
             def dies_halfway(*arguments):
                 if next(moves, None) is None:
                     os.kill(os.getpid(), signal.SIGKILL)
                 move(*arguments)
 
-            ncclink.refs._transfer.Transfer._move = dies_halfway
+            _moving.Transfer._move = dies_halfway
             refs.fetch(pair, refs.share(pair, own_refs(1)))
         os.waitpid(child, 0)
         with join(0, second) as pair:

@@ -81,6 +81,7 @@ COSTS = {
     "_parameters": "module",
     "_buffers": "module",
     "_modules": "module",
+    "_cache": "update",
     "_type": "unbox",
     "_distributed_rpc": "rpc",
     "_get_current_rpc_agent": "rpc",
@@ -159,6 +160,9 @@ def features():
         net = torch.nn.Sequential(torch.nn.Linear(1, 1))
         assert ncclink.refs.of_module(net)["0.bias"].local_value() is net[0].bias
 
+    def update():
+        ncclink.refs.fetch(comm, ncclink.refs.share(comm, ncclink.refs.Ref(x)), torch.empty_like(x))
+
     def unbox():
         assert ncclink.ops.unbox(dist.group.WORLD.boxed()) is dist.group.WORLD
 
@@ -192,7 +196,7 @@ def features():
         assert ncclink.borrow(made).size == 1
 
     simple = (call, op, gradient, export, module, unbox, config, borrow, group, batch, rpc, backend)
-    return {each.__name__: each for each in (*simple, second, transform, real)} | {
+    return {each.__name__: each for each in (*simple, update, second, transform, real)} | {
         "compile": compiled,
         "lend": lambda: exchange(ncclink.torch.as_process_group(comm)),
     }

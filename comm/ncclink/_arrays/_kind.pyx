@@ -72,3 +72,6 @@ cdef class ArrayKind:
 
     def note_overwritten(self, arrays: list[Any]) -> None:
         """Tells the library that the memory of these arrays was written behind its back."""
+
+    def drop_caches(self) -> None:
+        """Ends the library's use of what it has derived from arrays, and does not check."""

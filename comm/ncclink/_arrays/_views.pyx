@@ -7,6 +7,8 @@ from ._dtypes cimport from_name
 from ._kind cimport HOST, NO_MEMORY, ON_STREAM, SOUND, Array, ArrayKind
 from ._reading cimport INPUT, kind_of, read_array
 
+from collections.abc import Iterable
+
 from ._kind import Unreadable
 
 cdef dict dtype_names = {}
@@ -56,6 +58,17 @@ cdef class View:
         if self.on_host or self.kind.own_stream(self.array, &self.described, &stream) != ON_STREAM:
             return None
         return stream
+
+
+def layouts(views: Iterable[View]) -> list[object]:
+    """Equal for as long as the arrays have the same form, in the same memory."""
+    cdef View view
+    cdef list found = []
+    for view in views:
+        found += (view.pointer, view.dtype, view.shape, view.kind, view.device, view.read_only)
+        if not view.is_plain:
+            found += (<int>view.described.flaw, view.kind.strides(view.array))
+    return found
 
 
 def checked_view(str caller, str name, x: object, int device) -> View:

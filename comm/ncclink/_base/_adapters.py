@@ -1,11 +1,13 @@
 """The core's one door to the adapters, opened on first sight of another library's object."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ._waiting import Timeout
 
+EXTRA_STATE = "_extra_state"  # the last part of its key in the state of a torch module
 _VLLM = "PyNcclCommunicator"  # many projects have a copy of this class, so it goes by its name
 _HOOKS = {  # by the top module of an object's class
     _VLLM: "ncclink._vllm",
@@ -44,6 +46,11 @@ def ask(hook_name: str, subject: object, *arguments: object) -> Any:
     return None
 
 
+def is_extra_state(name: object) -> bool:
+    return isinstance(name, str) and name.rpartition(".")[2] == EXTRA_STATE
+
+
+@functools.cache
 def hooks_of(library: str) -> Any:
     """The adapter for "torch", "cupy" or "numpy". It imports that library."""
     return importlib.import_module(_HOOKS[library])

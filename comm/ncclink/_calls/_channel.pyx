@@ -1,14 +1,15 @@
 """Moves raw bytes over a communicator, with no array library.
 
-On NCCL its bucket is device memory and its work goes on a stream of its own. On the host library
-both are plain memory, and every call is complete when it returns.
+On NCCL its bucket is device memory and its work goes on a stream of its own, with a second for
+copies that run beside it. On the host library the bucket is plain memory, and every call is
+complete when it returns.
 """
 
 cimport cython
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.string cimport memmove
 
-from .._bindings._call cimport OP_ALL_GATHER, OP_BROADCAST, Call, Operation, ncclSum, ncclUint8
+from .._bindings._call cimport OP_ALL_GATHER, OP_BROADCAST, Call, Operation, ncclSum
 from .._bindings._nccl cimport nccl
 from .._handle._handle cimport Handle
 from ._launch cimport launch_now
@@ -39,14 +40,20 @@ cdef class Channel:
 
     cdef Handle handle
     cdef str caller
-    cdef object scratch, buffer
+    cdef object deadline, scratch, side_scratch, buffer
     cdef size_t stream, capacity
+    cdef double usual_timeout
     cdef readonly size_t bucket
     cdef readonly bint on_gpu
     cdef public object host_memory  # the caller may keep it for the next channel
 
-    def __init__(self, Handle handle not None, str caller, host_memory: object = None) -> None:
+    def __init__(
+        self, Handle handle not None, str caller, host_memory: object = None,
+        seconds: float | None = None,
+    ) -> None:
+        """`seconds` limits each wait, in place of the handle's timeout."""
         self.handle, self.caller, self.host_memory = handle, caller, host_memory
+        self.deadline = None if seconds is None else Deadline(caller, seconds)
         self.on_gpu = not nccl.is_host
 
     def __enter__(self) -> Self:
@@ -56,14 +63,21 @@ cdef class Channel:
                 raise Error(f"{self.caller}: the CUDA driver could not be loaded")
             self.scratch = self.handle.gpu.take_scratch()
             self.stream = self.scratch[0]
-        self.handle.acquire(self.caller, None)
+        self.handle.acquire(self.caller, self.deadline)
+        self.usual_timeout = self.handle.timeout
+        if self.deadline is not None and self.deadline.seconds != self.usual_timeout:
+            self.handle.set_timeout(self.deadline.seconds)
         return self
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         if self.on_gpu and self.handle.refusal is None:  # or NCCL may still be using them
+            if self.side_scratch is not None:
+                self.handle.gpu.return_scratch(self.side_scratch)
             self.handle.gpu.return_scratch(self.scratch)
             if self.buffer is not None:
                 self.handle.gpu.return_buffer(self.buffer)
+        if self.handle.timeout != self.usual_timeout:
+            self.handle.set_timeout(self.usual_timeout)
         self.handle.lock.release()
 
     def reserve(self, size_t size) -> None:
@@ -88,29 +102,44 @@ cdef class Channel:
         memmove(<void*>target, <void*>source, size)
         return 0
 
+    cdef size_t side_stream(self) except 0:
+        if self.side_scratch is None:
+            self.side_scratch = self.handle.gpu.take_scratch()
+        return self.side_scratch[0]
+
+    def stage(self, size_t target, size_t source, size_t size) -> None:
+        """A `copy` that runs beside the calls. Only `wait` orders the two."""
+        if self.on_gpu:
+            self.handle.gpu.copy(target, source, size, self.side_stream())
+        else:
+            memmove(<void*>target, <void*>source, size)
+
     def follow(self, stream: int | None) -> None:
-        """Puts later work after what `stream` holds now."""
+        """Puts later staging after what `stream` holds now."""
         if self.on_gpu and stream is not None:
-            self.handle.gpu.order(stream, self.stream)
+            self.handle.gpu.order(stream, self.side_stream())
 
     def lead(self, stream: int | None) -> None:
-        """Puts later work on `stream` after ours."""
+        """Puts later work on `stream` after our staging."""
         if self.on_gpu and stream is not None:
-            self.handle.gpu.order(self.stream, stream)
+            self.handle.gpu.order(self.side_stream(), stream)
 
     cpdef int issue(
-        self, int operation, size_t send, size_t recv, size_t size, int root, object owner
+        self, int operation, size_t send, size_t recv, size_t count, int root, object owner,
+        int nccl_type=1,  # bytes
     ) except -1:
         """`operation` is the code of a collective, and `owner` keeps the memory alive."""
         cdef Call call
         call.operation, call.send, call.recv = <Operation>operation, <char*>send, <char*>recv
-        call.count, call.type, call.op, call.root = size, ncclUint8, ncclSum, root
+        call.count, call.type, call.op, call.root = count, nccl_type, ncclSum, root
         call.stream, call.on_stream, call.sizes = self.stream, self.on_gpu, NULL
         return launch_now(self.handle, self.caller, &call, owner, self.host_memory, True)
 
     def wait(self) -> None:
         if self.on_gpu:
             self.handle.work.note_from_any_device(self.stream, None, None)
+            if self.side_scratch is not None:
+                self.handle.work.note_from_any_device(self.side_stream(), None, None)
             self.handle.synchronize(Deadline(self.caller, self.handle.timeout))
 
     def upload(self, bytes data not None, size_t offset=0) -> None:

@@ -41,11 +41,11 @@ def create(
     id_or_meeting: bytes | Meeting,
     config: object,
     device: object,
-    timeout: Timeout,
+    timeout: Timeout | Deadline,
     start: Start = _nccl.init_rank,
 ) -> Handle:
     """A meeting comes after every argument has been checked, since it waits for peers."""
-    deadline = Deadline(caller, timeout)
+    deadline = timeout if isinstance(timeout, Deadline) else Deadline(caller, timeout)
     refuse_inside_group(caller)
     copy, settings = prepare(caller, config, _nccl.version())
     index = choose_device(caller, device)

@@ -1,5 +1,6 @@
 """The receivers' side of a fetch: where each value goes."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +9,14 @@ from .._arrays._views import View
 from .._base import _adapters
 from .._base._arguments import show
 from .._communicator import Communicator
-from ._meeting import Problems
+from .._transfer._meeting import Problems
+from .._transfer._memory import new_view, overlaps, place_of, usable_view, why_unwritable
+from .._transfer._spec import Spec
 from ._sharing import Name
-from ._sources import Sources, Values, place_of, usable_view
-from ._spec import Spec
+from ._sources import Sources, Values
 
 
-def _by_name(form: str, into: Any) -> Mapping[Any, Any]:
+def given_by_name(form: str, into: Any) -> Mapping[Any, Any]:
     """For a list of references, a module means its `parameters()`."""
     tensors: dict[str, Any] | None = _adapters.ask("module_tensors", into, form == "dict")
     if tensors is not None and form != "one":
@@ -38,12 +40,16 @@ class Destinations:
         self.views: dict[str, View] = {}  # where each array that is moved arrives
         self.copies: list[tuple[str, View]] = []  # filled from there, or from the owner's value
         self.results: dict[Name, Any] = {}
+        self.extra_states: dict[Name, Any] = {}  # the modules that take them
+        self._filled: dict[Name, View] = {}
         self._places: dict[object, tuple[Name, str]] = {}
 
     def choose(self, form: str, identities: Mapping[Name, str], into: object) -> None:
         """Changes nothing that the caller can see."""
         values, own = self._values, self._sources.objects
-        given = None if into is None else _by_name(form, into)
+        given = None if into is None else given_by_name(form, into)
+        if given is not None and form == "dict":
+            given = self._match_module(into, given, identities)
         for name in given or ():
             if name not in identities:
                 self._problems.add(f"into has {name!r}, but refs does not")
@@ -51,7 +57,7 @@ class Destinations:
             spec, moved = values.specs.get(identity), values.same.get(identity, identity)
             if spec is None:
                 self._choose_plain(name, identity, given)
-            elif given is None:
+            elif given is None or (name not in given and _adapters.is_extra_state(name)):
                 is_own = identity in own
                 self.results[name] = own[identity] if is_own else self._allocate(name, moved, spec)
             elif name not in given:
@@ -60,6 +66,32 @@ class Destinations:
                 array = self.results[name] = given[name]
                 if identity not in own or own[identity] is not array:
                     self._fill(name, moved, spec, array)
+        names = {(identity,): name for name, identity in identities.items()}
+        read = {(identity,): view for identity, view in self._sources.views.items()}
+        for name, other in overlaps(self._filled, read):
+            what = f"the value of refs[{names[other]!r}]" if other in read else f"into[{other!r}]"
+            self._problems.add(f"into[{name!r}] shares memory with {what}, and would overwrite it")
+
+    def _match_module(
+        self, into: object, given: Mapping[Any, Any], identities: Mapping[Name, str]
+    ) -> Mapping[Any, Any]:
+        """A module's tensors under the owner's names, which may name other wrappers."""
+        if (extra := _adapters.ask("extra_states", into)) is None:
+            return given
+        if not identities.keys() >= given.keys():
+            entries = self._values.entries
+            theirs = {entries[i].bare_names.get(str(n), n): n for n, i in identities.items()}
+            bare = _adapters.hooks_of("torch").bare_names(into, [*given, *extra])
+            key = {name: theirs.get(each, name) for name, each in bare.items()}
+            given, extra = ({key[n]: x for n, x in each.items()} for each in (given, extra))
+        self.extra_states = {name: part for name, part in extra.items() if name in identities}
+        for name, part in extra.items():
+            if name not in identities and part.get_extra_state() is not None:
+                self._problems.add(f"into has the extra state {name!r}, but refs does not")
+        for name in identities:
+            if _adapters.is_extra_state(name) and name not in extra and name not in given:
+                self._problems.add(f"refs has the extra state {name!r}, but into does not")
+        return given
 
     def _choose_plain(self, name: Name, identity: str, given: Mapping[Any, Any] | None) -> None:
         if identity not in self._values.plain:
@@ -71,23 +103,16 @@ class Destinations:
 
     def _allocate(self, name: Name, moved: str, spec: Spec) -> Any:
         if moved not in self.views:
-            if spec.library is None:
-                raise ValueError(f"refs[{name!r}] is no torch, CuPy or NumPy array; pass into=")
-            device = None if spec.on_host else self._comm.device
             try:
-                array = _adapters.hooks_of(spec.library).allocate(spec.shape, spec.dtype, device)
-            except ImportError as error:
-                raise ValueError(
-                    f"refs[{name!r}] is a {spec.library} array, which cannot be made here "
-                    f"({error}); pass into="
-                ) from error
-            self.views[moved] = usable_view(array, self._comm)
+                self.views[moved] = new_view(spec, self._comm.device)
+            except Unreadable as problem:
+                raise ValueError(f"refs[{name!r}] {problem}") from problem.__cause__
         return self.views[moved].array
 
     def _fill(self, name: Name, moved: str, spec: Spec, array: object) -> None:
         add = self._problems.add
         try:
-            view = usable_view(array, self._comm)
+            view = usable_view(array, self._comm.device)
         except Unreadable as problem:
             return add(f"into[{name!r}] {problem}", is_type_error=True)
         except TypeError:
@@ -106,22 +131,19 @@ class Destinations:
             if source != moved and view.size:
                 add(f"into[{name!r}] is the value of another reference, which it would overwrite")
             return None
-        if view.read_only:
-            return add(f"into[{name!r}] is read-only")
-        if not view.is_plain and _repeats_elements(view):
-            return add(f"into[{name!r}] is an expanded view, whose elements share memory")
+        if reason := why_unwritable(view):
+            return add(f"into[{name!r}] {reason}")
+        self._filled[name] = view
         if moved in self.views or moved in self._sources.views:
             self.copies.append((moved, view))
         else:
             self.views[moved] = view
         return None
 
-    def note_overwritten(self) -> None:
-        views = [*self.views.values(), *(copy for _, copy in self.copies)]
-        for kind in {view.kind for view in views}:
-            kind.note_overwritten([view.array for view in views if view.kind is kind])
-
-
-def _repeats_elements(view: View) -> bool:
-    pairs = zip(view.shape, view.kind.strides(view.array), strict=True)
-    return any(length > 1 and stride == 0 for length, stride in pairs)
+    def set_extra_states(self, identities: Mapping[Name, str]) -> None:
+        for name, part in self.extra_states.items():
+            held = self._values.entries[identities[name]].held
+            if held is None:
+                part.set_extra_state(self.results[name])
+            elif held._source is None or held._source.holder() is not part:
+                part.set_extra_state(copy.deepcopy(self.results[name]))

@@ -1,46 +1,57 @@
 """`fetch`: the ranks agree on every name, shape and type, and then the data moves."""
 
-from collections.abc import Iterable, MutableMapping
+import contextlib
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
+from .._arrays._views import View
 from .._base._arguments import integer
 from .._base._errors import Error
+from .._base._waiting import Timeout
 from .._calls._channel import DEFAULT_BUCKET, Channel
 from .._communicator import Communicator, open_handle
+from .._transfer._meeting import Meeting, abridged
+from .._transfer._memory import note_overwritten
+from .._transfer._moving import Transfer, Views
+from .._transfer._schedule import EVERYONE, Part, Schedule
 from ._destinations import Destinations
-from ._meeting import Meeting, Problems, abridged
-from ._sharing import Entry, Name, Refs, Shared, by_name, in_form, shared_on
+from ._repeating import Arrays, Repeatable, places_among
+from ._sharing import Entry, Name, Refs, Shared, by_name, in_form, shared_in
 from ._sources import Sources, Values
-from ._transfer import Transfer
 
 _AFTERMATH = (
     "the destination may be partly updated; abort the communicator, and fetch again on a new one"
 )
-_LARGEST_ITEM = 16  # a piece of an array must hold whole elements
 
 
 class _Request:
     """One rank's arguments, checked."""
 
-    def __init__(
-        self, comm: Communicator, shared: Shared, refs: object, to: Any, bucket_bytes: object
-    ) -> None:
+    def __init__(self, size: int, refs: object, to: Any, bucket_bytes: object) -> None:
         self.form, self.refs = by_name(refs)
-        self.identities = {name: ref._id for name, ref in self.refs.items()}
-        size = integer("fetch", "bucket_bytes", bucket_bytes, 1, 1 << 40)
-        self.bucket_bytes = max(size - size % _LARGEST_ITEM, _LARGEST_ITEM)
+        self.bucket_bytes = integer("fetch", "bucket_bytes", bucket_bytes, 1, 1 << 40)
         if to is None:
-            to = range(comm.size)
+            to = range(size)
         elif not isinstance(to, Iterable) or isinstance(to, str):
             to = [to]
-        self.receivers = sorted({integer("fetch", "to", rank, 0, comm.size - 1) for rank in to})
+        self.receivers = sorted({integer("fetch", "to", rank, 0, size - 1) for rank in to})
+        self.arguments = (
+            self.form,
+            [*self.refs],
+            [*self.refs.values()],
+            self.receivers,
+            bucket_bytes,
+        )
+
+    def look_up(self, shared: Shared, meeting: Meeting) -> None:
+        self.identities = {name: ref._id for name, ref in self.refs.items()}
         self.entries: dict[str, Entry] = {}
-        self.unknown: list[Name] = []
         for name, identity in self.identities.items():
-            if (entry := shared.entries.get(identity)) is None:
-                self.unknown.append(name)
-            else:
+            if (entry := shared.entries.get(identity)) is not None:
                 self.entries[identity] = entry
+            else:
+                problem = f"refs[{name!r}] was released, or never shared on this communicator"
+                meeting.problems.add(problem)
 
     def terms(self) -> dict[str, Any]:
         """What must be the same on every rank. The order of a dict need not be."""
@@ -54,7 +65,7 @@ def _read_terms(sent: Any) -> dict[str, Any]:
 
 
 def _explain_disagreement(meeting: Meeting, request: _Request, size: int) -> Exception:
-    heard = meeting.hold(Problems(), message=request.terms())
+    heard = meeting.hold(message=request.terms())
     first, *others = (meeting.read(r, _read_terms, heard.messages.get(r)) for r in range(size))
     lines = []
     for rank, other in enumerate(others, 1):
@@ -70,64 +81,138 @@ def _explain_disagreement(meeting: Meeting, request: _Request, size: int) -> Exc
     return meeting.refusal(abridged(lines))
 
 
-def fetch(
-    comm: Communicator,
-    refs: Refs,
-    into: object = None,
-    to: int | Iterable[int] | None = None,
-    bucket_bytes: int = DEFAULT_BUCKET,
-) -> Any:
-    """Returns the current values, in the form of `refs`, or None on a rank that `to` leaves out.
+def _schedule(
+    comm: Communicator, request: _Request, values: Values, views: Views, copies: list[str]
+) -> Schedule:
+    """An array's slot is its identity, and that of a copy of one is its number."""
+    schedule = Schedule(request.bucket_bytes)
+    for identity in sorted(views):
+        view, owner = views[identity], values.entries[identity].owner
+        if not view.size or identity in values.same:
+            continue
+        others = [rank for rank in request.receivers if rank != owner]
+        if others and len(others) == comm.size - 1:
+            others = [EVERYONE]
+        for rank in others:
+            if rank in (comm.rank, EVERYONE) or owner == comm.rank:
+                schedule.routes[owner, rank].append(Part(identity, view.dtype, view.size))
+    for number, identity in enumerate(copies):
+        if (view := views[identity]).size:
+            part = Part(identity, view.dtype, view.size)
+            schedule.copies.append((part, part._replace(slot=number)))
+    return schedule
 
-    Every rank of `comm` calls it, with the same `refs`, `to` and `bucket_bytes`. It waits for each
-    array's current stream, and returns once this rank's part is complete.
 
-    `into` is a module, or torch, CuPy or NumPy arrays in the form of `refs`, and is written in
-    place. Without it you get new arrays of the owner's library, and the owner gets its own.
-    """
-    handle, problems = open_handle(comm, "fetch"), Problems()
-    shared = shared_on(comm, handle)
-    channel = Channel(handle, "fetch", shared.host_memory)
-    meeting = Meeting(channel, handle, "fetch", _AFTERMATH)
-    with channel, meeting.whole_call(problems):
-        terms = news = None
-        with problems.collected("fetch"):
-            request = _Request(comm, shared, refs, to, bucket_bytes)
-            for name in request.unknown:
-                problems.add(f"refs[{name!r}] was released, or never shared on this communicator")
-            sources = Sources(comm, request.identities, request.entries, problems)
-            terms, news = request.terms(), sources.news()
-        heard = meeting.hold(problems, terms, news)
+class _Fetch:
+    def __init__(self, comm: Communicator, meeting: Meeting, channel: Channel, into: Any) -> None:
+        self._comm, self._meeting, self._channel, self._into = comm, meeting, channel, into
+        self._shared = shared_in(meeting)
+
+    def _read_arrays(self, request: _Request, owned: list[Any]) -> Arrays:
+        into = self._into if self._comm.rank in request.receivers else None
+        return Arrays(owned, request.form, into, self._comm.device)
+
+    def _move(self, transfer: Transfer | None, sources: Views, targets: Views) -> None:
+        meeting, needs_pieces = self._meeting, False
+        if transfer is not None:
+            with meeting.problems.collected("fetch"):
+                needs_pieces = transfer.prepare(self._channel, sources, targets)
+        heard = meeting.hold("ready", flag=needs_pieces)
+        with meeting.in_step():
+            if transfer is None or not heard.agreed:
+                raise Error("fetch: the ranks are out of step")
+            try:
+                transfer.run(self._channel, sources, targets, heard.any_flag)
+            finally:
+                note_overwritten(targets.values())
+
+    def repeat(self, request: _Request | None) -> dict[Name, Any] | None:
+        """Returns the results, or None unless every rank is doing what it did last."""
+        latest: Repeatable | None = self._shared.latest
+        terms = None
+        if request is not None and latest is not None and latest.arguments == request.arguments:
+            with contextlib.suppress(Exception):  # the full checks will name it
+                arrays = self._read_arrays(request, latest.owned)
+                terms = latest.terms if arrays.form == latest.form else None
+        if not self._meeting.hold(terms).agreed or terms is None or latest is None:
+            return None
+        views, values = arrays.views, arrays.arrays
+        sources = {slot: views[place] for slot, place in latest.sources.items()}
+        targets = {slot: views[place] for slot, place in latest.targets.items()}
+        self._move(latest.transfer, sources, targets)
+        return {name: values[place] for name, place in latest.results.items()}
+
+    def afresh(self, request: _Request) -> dict[Name, Any]:
+        comm, meeting, into = self._comm, self._meeting, self._into
+        self._shared.latest = terms = news = transfer = None
+        with meeting.problems.collected("fetch"):
+            request.look_up(self._shared, meeting)
+            owned = Sources(comm, request.identities, request.entries, meeting.problems)
+            terms, news = request.terms(), owned.news()
+        heard = meeting.hold(terms, news)
         if not heard.agreed:
             raise _explain_disagreement(meeting, request, comm.size)
 
         values = Values(request.entries)
         for rank, sent in heard.messages.items():
             meeting.read(rank, lambda sent: values.update(rank, sent), sent)  # noqa: B023
-        receives, needs_pieces = comm.rank in request.receivers, False
-        with problems.collected("fetch"):
-            destinations = Destinations(comm, values, sources, problems)
-            if receives:
-                destinations.choose(request.form, request.identities, into)
-            transfer = Transfer(channel, comm, request.receivers, request.bucket_bytes)
-            needs_pieces = transfer.prepare(
-                values, sources.views | destinations.views, destinations.copies
-            )
-        heard = meeting.hold(problems, "second round", flag=needs_pieces)
+        chosen, sources = Destinations(comm, values, owned, meeting.problems), owned.views
+        targets: dict[Any, View] = {}
+        with meeting.problems.collected("fetch"):
+            if comm.rank in request.receivers:
+                chosen.choose(request.form, request.identities, into)
+            copied = [identity for identity, _ in chosen.copies]
+            schedule = _schedule(comm, request, values, sources | chosen.views, copied)
+            sources = sources | {
+                each: chosen.views[each] for each in copied if each in chosen.views
+            }
+            targets = chosen.views | dict(enumerate(view for _, view in chosen.copies))
+            if not meeting.problems.lines:
+                transfer = Transfer(schedule, comm.rank, comm.size)
+        self._move(transfer, sources, targets)
 
-        with meeting.in_step():
-            if not heard.agreed:
-                raise Error("fetch: the ranks are out of step")
-            try:
-                transfer.run(heard.any_flag)
-            finally:
-                destinations.note_overwritten()
-        shared.host_memory = channel.host_memory
-    if not receives:
-        return None
-    results = destinations.results
-    if values.plain and request.form != "one" and isinstance(into, MutableMapping | list):
-        for name in list(into) if isinstance(into, MutableMapping) else range(len(into)):
-            if request.identities[name] in values.plain:
-                into[name] = results[name]
-    return in_form(request.form, results)
+        chosen.set_extra_states(request.identities)
+        if chosen.results and request.form != "one" and isinstance(into, MutableMapping | list):
+            for name in list(into) if isinstance(into, Mapping) else range(len(into)):
+                if request.identities[name] in values.plain:
+                    into[name] = chosen.results[name]
+        if transfer is not None and not chosen.extra_states and not values.plain:
+            held = [entry.held for entry in request.entries.values() if entry.held is not None]
+            with contextlib.suppress(KeyError):
+                arrays = self._read_arrays(request, held)
+                places = places_among(arrays, sources, targets, chosen.results)
+                self._shared.latest = Repeatable(
+                    heard.digest, request.arguments, held, arrays.form, *places, transfer
+                )
+        return chosen.results
+
+
+def fetch(
+    comm: Communicator,
+    refs: Refs,
+    into: object = None,
+    to: int | Iterable[int] | None = None,
+    bucket_bytes: int = DEFAULT_BUCKET,
+    *,
+    timeout: Timeout = None,
+) -> Any:
+    """Returns the current values, in the form of `refs`, or None on a rank that `to` leaves out.
+
+    Every rank of `comm` calls it, with the same `refs`, `to` and `bucket_bytes`. It waits for each
+    array's current stream, and returns once this rank's part is complete. `timeout` limits each
+    wait, and is by default the communicator's.
+
+    `into` is a module, or torch, CuPy or NumPy arrays in the form of `refs`, and is written in
+    place. Without it you get new arrays of the owner's library, and the owner gets its own.
+    """
+    meeting, request = Meeting(open_handle(comm, "fetch"), comm, "fetch", timeout), None
+    meeting.aftermath = _AFTERMATH
+    with meeting.turn() as channel, meeting.whole_call():
+        with meeting.problems.collected("fetch"):
+            request = _Request(comm.size, refs, to, bucket_bytes)
+        call = _Fetch(comm, meeting, channel, into)
+        results = call.repeat(request)
+        assert request is not None  # or that would have raised
+        if results is None:
+            results = call.afresh(request)
+    return in_form(request.form, results) if comm.rank in request.receivers else None

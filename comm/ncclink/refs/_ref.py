@@ -11,8 +11,8 @@ from typing import Any, Self
 from .._base import _adapters
 from .._base._arguments import show
 from .._base._errors import Error
+from .._transfer._spec import Spec, describe
 from . import _rpc
-from ._spec import Spec, describe
 
 _ABSENT = object()
 _serials = itertools.count()
@@ -33,26 +33,40 @@ os.register_at_fork(after_in_child=_become_new_owner)
 
 
 class _InModule:
-    """The names under which a module, held weakly, has one tensor."""
+    """The names under which a module, held weakly, has one tensor or its extra state."""
 
-    def __init__(self, module: object, tensor_at: Callable[[Any, str], Any]) -> None:
-        self._module, self._tensor_at = weakref.ref(module), tensor_at
+    def __init__(self, module: object, name: str, is_extra_state: bool) -> None:
+        torch, steps = _adapters.hooks_of("torch"), name.split(".")
+        self._held_at: Callable[[Any, str], Any] = torch.held_at
+        self._is_extra_state = is_extra_state
+        # A container that was made just to name its parts goes at once, and they live on.
+        self._starts = [
+            (weakref.ref(part), ".".join(steps[depth:]))
+            for depth, part in enumerate(torch.modules_along(module, name))
+        ]
         self.names: list[str] = []
+        self.bare_names: dict[str, str] = {}  # for those that name a wrapper
 
-    def find(self) -> Any:
-        """None once the module is gone."""
-        if (module := self._module()) is None:
-            return None
-        found = self._tensor_at(module, self.names[0])
-        if found is None:
-            change = f"no longer has {self.names[0]!r}"
-        elif len(self.names) > 1 and any(
-            self._tensor_at(module, n) is not found for n in self.names
-        ):
-            change = f"no longer ties {self.names}"
-        else:
-            return found
-        raise ValueError(f"the module {change}; call of_module and share again")
+    def holder(self) -> Any:
+        """The tensor, or the module that has the extra state. None once every module is gone."""
+        for start, name in self._starts:
+            if (module := start()) is None:
+                continue
+            found = self._held_at(module, name)
+            others = self.names[1:] if name == self.names[0] else ()
+            if found is None:
+                change = f"no longer has {self.names[0]!r}"
+            elif others and any(self._held_at(module, each) is not found for each in others):
+                change = f"no longer ties {self.names}"
+            else:
+                return found
+            raise ValueError(f"the module {change}; call of_module and share again")
+        return None
+
+    def find(self, last: object) -> Any:
+        if (found := self.holder()) is None:
+            return last
+        return found.get_extra_state() if self._is_extra_state else found
 
 
 class Ref:
@@ -82,8 +96,8 @@ class Ref:
 
     def local_value(self) -> Any:
         """The very object, on the owner."""
-        if self._source is not None and (current := self._source.find()) is not None:
-            self._value = current
+        if self._source is not None:
+            self._value = self._source.find(self._value)
         if self._value is _ABSENT:
             raise Error(
                 f"local_value: the owner of this value is rank {self._owner}; use refs.fetch, or "
@@ -194,17 +208,20 @@ def _arrive(identity: str, owner: int | None, spec: Spec | None, rref: Any) -> R
 
 
 def of_module(model: object) -> dict[str, Ref]:
-    """A reference to each parameter and buffer, by name. Tied weights have one between them.
+    """A reference to each parameter, buffer and extra state, by name. Tied weights share one.
 
     Each follows its name, so it still finds a buffer or a layer that the module has replaced.
     """
     tensors = _adapters.ask("module_tensors", model, True)
     if tensors is None:
         raise TypeError(f"of_module: model must be a torch.nn.Module, not {show(model)}")
-    tensor_at = _adapters.hooks_of("torch").tensor_at
-    by_tensor: dict[int, Ref] = {}
-    for name, tensor in tensors.items():
-        ref = by_tensor.setdefault(id(tensor), Ref(tensor))
-        ref._source = ref._source or _InModule(model, tensor_at)
-        ref._source.names.append(name)
-    return {name: by_tensor[id(tensor)] for name, tensor in tensors.items()}
+    holders = tensors | _adapters.ask("extra_states", model)
+    by_holder: dict[int, Ref] = {}
+    for name, bare in _adapters.hooks_of("torch").bare_names(model, holders).items():
+        ref = by_holder.setdefault(id(holders[name]), Ref(None))
+        source = ref._source = ref._source or _InModule(model, name, name not in tensors)
+        source.names.append(name)
+        if bare != name:
+            source.bare_names[name] = bare
+        ref.local_value()  # which it keeps, for when the module is gone
+    return {name: by_holder[id(holder)] for name, holder in holders.items()}

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._base._arguments import integer, show
-from .._calls._channel import Channel
+from .._base._waiting import Timeout
 from .._communicator import Communicator, kept_by, open_handle
-from .._handle._handle import Handle
-from ._meeting import Meeting, Problems
+from .._transfer._meeting import Budget, Meeting
+from .._transfer._spec import Spec, describe, read_spec
 from ._ref import Ref, announce, announced, remote_ref
-from ._spec import Spec, describe, read_spec
 
+_LEAST_BYTES_OF_A_REF = 60
 Name = str | int
 Refs = Ref | Sequence[Ref] | Mapping[Any, Ref]
 
@@ -18,7 +18,8 @@ Refs = Ref | Sequence[Ref] | Mapping[Any, Ref]
 class Entry(NamedTuple):
     owner: int
     spec: Spec | None  # as it was when shared
-    held: Ref | None  # on the owner
+    bare_names: dict[str, str]  # from `of_module`, for its names that name a wrapper
+    held: Ref | None = None  # on the owner
 
 
 class Shared:
@@ -26,13 +27,12 @@ class Shared:
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
-        self.host_memory: object = None  # the bucket, whose pages are slow to fault in again
+        self.latest: Any = None  # the last fetch, if another can repeat it
 
 
-def shared_on(comm: Communicator, handle: Handle) -> Shared:
-    shared: Shared = handle.kept.setdefault(comm, Shared())
-    if handle.closed:  # by another thread, a moment ago
-        handle.kept.clear()
+def shared_in(meeting: Meeting) -> Shared:
+    shared: Shared = meeting.kept.refs or Shared()
+    meeting.kept.refs = shared
     return shared
 
 
@@ -60,13 +60,16 @@ def in_form(form: str, named: dict[Name, Any]) -> Any:
 
 def _offer(refs: object, shared: Shared, rank: int) -> dict[str, Any]:
     form, named = by_name(refs)
-    values = {}
+    budget, values = Budget(), {}
+    budget.spend(_LEAST_BYTES_OF_A_REF * len({*named.values()}))
+    budget.spend(sum(len(str(name)) for name in named))
     for name, ref in named.items():
         identity = announce(ref)
         if ref.is_owner():
-            values[identity] = rank, describe(ref.local_value())
+            bare_names = ref._source.bare_names if ref._source else {}
+            values[identity] = rank, describe(ref.local_value()), bare_names
         elif identity in shared.entries:
-            values[identity] = shared.entries[identity][:2]
+            values[identity] = shared.entries[identity][:3]
         else:
             raise ValueError(
                 f"refs[{name!r}] belongs to another process, and is not shared on this "
@@ -78,8 +81,12 @@ def _offer(refs: object, shared: Shared, rank: int) -> dict[str, Any]:
 def _read_offer(sent: Any, size: int) -> tuple[str, dict[Name, str], dict[str, Entry]]:
     form, names = sent["form"], dict(sent["names"])
     entries = {
-        identity: Entry(integer("share", "owner", owner, 0, size - 1), read_spec(spec), None)
-        for identity, (owner, spec) in dict(sent["values"]).items()
+        identity: Entry(
+            integer("share", "owner", owner, 0, size - 1),
+            read_spec(spec),
+            {name: str(each) for name, each in dict(bare).items()},
+        )
+        for identity, (owner, spec, bare) in dict(sent["values"]).items()
     }
     keys_fit = all(type(name) in (str, int) for name in names)
     form_fits = form in ("dict", "list") or (form == "one" and list(names) == [0])
@@ -88,27 +95,26 @@ def _read_offer(sent: Any, size: int) -> tuple[str, dict[Name, str], dict[str, E
     return form, names, entries
 
 
-def share(comm: Communicator, refs: Refs | None, root: int = 0) -> Any:
+def share(comm: Communicator, refs: Refs | None, root: int = 0, *, timeout: Timeout = None) -> Any:
     """Gives every rank the root's references, in the same form. Every rank calls it."""
-    handle, problems, offer = open_handle(comm, "share"), Problems(), None
-    channel, shared = Channel(handle, "share"), shared_on(comm, handle)
-    meeting = Meeting(channel, handle, "share")
-    with channel, meeting.whole_call(problems):
-        with problems.collected("share"):
+    meeting, offer = Meeting(open_handle(comm, "share"), comm, "share", timeout), None
+    shared = shared_in(meeting)
+    with meeting.turn(), meeting.whole_call():
+        with meeting.problems.collected("share"):
             cure = f"the communicator has {comm.size} ranks, so pass 0 to {comm.size - 1}"
             root = integer("share", "root", root, 0, comm.size - 1, cure)
             if root == comm.rank:
                 offer = _offer(refs, shared, comm.rank)
-        heard = meeting.hold(problems, root, offer)
+        heard = meeting.hold(root, offer)
         if not heard.agreed:
             raise meeting.refusal([f"the ranks pass different roots; this one passes {root}"])
         form, names, entries = meeting.read(
             root, lambda sent: _read_offer(sent, comm.size), heard.messages.get(root)
         )
-        arrived = {}
-        for identity, (owner, spec, _) in entries.items():
+        arrived, shared.latest = {}, None
+        for identity, (owner, spec, bare_names, _) in entries.items():
             own = announced(identity) if owner == comm.rank else None
-            shared.entries[identity] = Entry(owner, spec, own)
+            shared.entries[identity] = Entry(owner, spec, bare_names, own)
             arrived[identity] = own or remote_ref(identity, owner, spec)
             arrived[identity]._owner = owner
     return in_form(form, {name: arrived[identity] for name, identity in names.items()})
@@ -120,9 +126,10 @@ def release(comm: Communicator, refs: Refs | None = None) -> None:
         named = None if refs is None else by_name(refs)[1]
     except TypeError as error:
         raise TypeError(f"release: {error}") from None
-    shared = kept_by(comm, "release")
-    if shared is None:
+    kept = kept_by(comm, "release")
+    if kept is None or (shared := kept.refs) is None:
         return
+    shared.latest = None
     if named is None:
         shared.entries.clear()
     else:

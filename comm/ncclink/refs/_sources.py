@@ -5,41 +5,12 @@ from typing import Any
 
 from .._arrays._kind import Unreadable
 from .._arrays._views import View
-from .._bindings import _linker, _nccl
 from .._communicator import Communicator
-from . import _plain
-from ._meeting import Problems
+from .._transfer import _plain
+from .._transfer._meeting import Budget, Problems
+from .._transfer._memory import place_of, usable_view
+from .._transfer._spec import Spec, facts_of, read_spec
 from ._sharing import Entry, Name
-from ._spec import Spec, facts_of, read_spec
-
-
-def usable_view(x: object, comm: Communicator) -> View:
-    """Raises TypeError for what is no array, and `Unreadable` for one that cannot be moved."""
-    view = View(x)
-    if not view.has_memory:
-        raise Unreadable(
-            f"({type(x).__name__}) holds no memory of its own; for a sharded parameter (DTensor), "
-            "use a plain tensor, such as its full_tensor() or to_local()"
-        )
-    if not view.on_host:
-        if view.device >= 0 and view.device != comm.device:
-            raise Unreadable(f"is on device {view.device}, but the communicator on {comm.device}")
-        if view.size and _nccl.is_host() and not _linker.is_readable(view.pointer):
-            raise Unreadable("is in device memory, which the host library cannot use")
-    if not view.is_plain and view.kind.library is None:
-        raise Unreadable("is not contiguous; only torch, CuPy and NumPy arrays may be strided")
-    return view
-
-
-def place_of(view: View) -> object:
-    """Equal for two arrays that are the same values in the same memory, as tied weights are."""
-    if view.is_plain and view.size:
-        return view.pointer, view.dtype, view.shape
-    x = view.array
-    if not view.size:
-        return id(x)
-    lazy_flags = view.kind.library == "torch" and (x.is_conj(), x.is_neg())
-    return view.pointer, view.dtype, view.shape, view.kind.strides(x), lazy_flags
 
 
 class Sources:
@@ -58,6 +29,7 @@ class Sources:
         self._plain: dict[str, object] = {}
         self._same: dict[str, str] = {}
         self.places: dict[object, str] = {}
+        self._budget = Budget()
         for name, identity in identities.items():
             entry = entries.get(identity)
             if entry is None or entry.owner != comm.rank or identity in self.objects:
@@ -67,7 +39,7 @@ class Sources:
                 continue
             value = self.objects[identity] = entry.held.local_value()
             try:
-                view = self.views[identity] = usable_view(value, comm)
+                view = self.views[identity] = usable_view(value, comm.device)
             except Unreadable as problem:
                 problems.add(f"refs[{name!r}] {problem}", is_type_error=True)
                 continue
@@ -84,7 +56,7 @@ class Sources:
 
     def _add_plain(self, name: Name, identity: str, value: object, problems: Problems) -> None:
         try:
-            self._plain[identity] = _plain.encode(value)
+            self._plain[identity] = self._budget.encode(value)
         except _plain.NotPlain as found:
             problems.add(
                 f"refs[{name!r}] holds {found}; only an array, or plain data (numbers, strings, "

@@ -10,13 +10,17 @@ from .._arrays._dlpack import TensorKind
 from .._base._adapters import Loan
 from .._base._errors import UnsupportedError
 from .._config._config import Config
+from . import _modules, _shards
 from ._compat import groups, profiler, tensors
 
 _LONGEST_STORE_TIMEOUT = 86400.0
 _LEGACY_STREAM = 1
 current_stream, lasts_while_held = torch.cuda.current_stream, tensors.is_pooled_stream
 profiled, profiler_switch = profiler.profiled, profiler.switch
-tensor_at, rpc_workers = tensors.tensor_at, groups.rpc_workers
+rpc_workers, shard_of = groups.rpc_workers, _shards.shard_of
+is_sharded, module_state = _shards.is_sharded, _modules.module_state
+module_tensors, extra_states = _modules.module_tensors, _modules.extra_states
+bare_names, held_at, modules_along = _modules.bare_names, tensors.held_at, tensors.modules_along
 
 
 class _Tensors(TensorKind):
@@ -35,6 +39,10 @@ class _Tensors(TensorKind):
 
     def note_overwritten(self, arrays: list[Any]) -> None:
         torch.autograd.graph.increment_version(arrays)
+
+    def drop_caches(self) -> None:
+        torch.clear_autocast_cache()
+        tensors.drop_parametrized_values()
 
     def stream_object(self, device: int) -> object:
         return current_stream(device)
@@ -60,19 +68,6 @@ def dtype_named(name: str) -> Any:
 def allocate(shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
     place = "cpu" if device is None else f"cuda:{device}"
     return torch.empty(shape, dtype=dtype_named(dtype), device=place)
-
-
-def module_tensors(module: object, with_buffers: bool) -> dict[str, Any] | None:
-    """By every name that each has."""
-    if not isinstance(module, torch.nn.Module):
-        return None
-    return {
-        f"{prefix}.{key}" if prefix else key: tensor
-        for prefix, part in module.named_modules(remove_duplicate=False)
-        for table in tensors.tensor_tables(part)[: 1 + with_buffers]
-        for key, tensor in table.items()
-        if tensor is not None
-    }
 
 
 def stream_attributes(stream: object) -> tuple[str, str] | None:
@@ -111,4 +106,11 @@ def master_store(master: tuple[str, int], serves: bool, seconds: float) -> objec
     timeout = datetime.timedelta(seconds=min(max(seconds, 1.0), _LONGEST_STORE_TIMEOUT))
     return dist.TCPStore(  # type: ignore[attr-defined]
         *master, is_master=serves, timeout=timeout, wait_for_workers=False, multi_tenant=True
+    )
+
+
+def store_on(host: str, port: int, listener: int) -> object:
+    """A store that serves on a socket of ours, and owns it. By itself it listens everywhere."""
+    return dist.TCPStore(  # type: ignore[attr-defined]
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
     )

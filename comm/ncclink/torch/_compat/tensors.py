@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..._base._adapters import EXTRA_STATE
 from ..._base._errors import LibraryError
 from . import needed_for
 
@@ -15,6 +16,7 @@ _GETTERS = (
     *("get_sizes", "is_contiguous", "get_data_ptr"),
 )
 _MODULES = "referring to a module's tensors"
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class Shortcuts(NamedTuple):
@@ -102,13 +104,46 @@ def tensor_tables(module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 @needed_for(_MODULES)
-def tensor_at(module: Any, name: str) -> Any:
-    """The parameter or buffer with this dotted name, or None. Far cheaper than `getattr`."""
+def modules_along(module: Any, name: str) -> list[Any]:
+    """The modules that a dotted name leads through, as far as they exist."""
+    found = [module]
+    for step in name.split(".")[:-1]:  # a scripted module's tables have no `get`
+        if step not in module._modules or (module := module._modules[step]) is None:
+            break
+        found.append(module)
+    return found
+
+
+@needed_for(_MODULES)
+def held_at(module: Any, name: str) -> Any:
+    """The parameter or buffer with this dotted name, or None. Far cheaper than `getattr`.
+
+    For extra state, it is the module that has it.
+    """
     *path, key = name.split(".")
-    for step in path:  # a scripted module's tables have no `get`
+    for step in path:
         if step not in module._modules or (module := module._modules[step]) is None:
             return None
     for table in (module._parameters, module._buffers):
         if key in table:
             return table[key]
-    return None
+    return module if key == EXTRA_STATE else None
+
+
+@needed_for(_MODULES)
+def children_of(module: Any) -> Any:
+    return module._modules
+
+
+def wrapped_name(module: Any) -> str | None:
+    """The name under which a wrapper holds its model, or None for any other module."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return "module"
+    children = children_of(module)
+    return next((name for name in _WRAPPED if name in children), None)
+
+
+@needed_for("updating tensors in place")
+def drop_parametrized_values() -> None:
+    """What `parametrize.cached()` has computed."""
+    torch.nn.utils.parametrize._cache.clear()

@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from .._base._errors import Error
+from .._base._waiting import Deadline, Timeout
 from .._calls._channel import HEADER_BYTES, Channel
 from .._handle._handle import Handle
+from . import _plain
 
 MOST_BYTES = 128 << 20
-_MAGIC = b"nclkref1"  # the last byte is the protocol's version
+_MAGIC = b"nclkref2"  # the last byte is the protocol's version
 _HEADER = struct.Struct(f"<8s8s16sQ??{HEADER_BYTES - 42}x")
 _MOST_LISTED, _LONGEST_LINE = 20, 500
 _T = TypeVar("_T")
@@ -46,6 +48,7 @@ class Problems:
 
 class Heard(NamedTuple):
     agreed: bool  # whether all had the same terms
+    digest: bytes  # of this rank's
     any_flag: bool
     messages: dict[int, Any]  # by rank, from those that had one
 
@@ -55,14 +58,65 @@ def abridged(lines: list[str]) -> list[str]:
     return lines[:_MOST_LISTED] + [f"and {extra} more"] * (extra > 0)
 
 
+class Budget:
+    """Refuses a message that would be too long, before it is built."""
+
+    def __init__(self) -> None:
+        self._left = MOST_BYTES
+
+    def spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise ValueError(
+                f"the description is too long, and the limit is {MOST_BYTES} bytes; use several "
+                "calls, and send large data as arrays"
+            )
+
+    def measure(self, value: object) -> None:
+        self.spend(_plain.least_bytes(value, self._left, {}))
+
+    def encode(self, value: object) -> Any:
+        self.measure(value)
+        return _plain.encode(value)
+
+
+class Kept:
+    """What lives from one call to the next, until the communicator closes."""
+
+    def __init__(self) -> None:
+        self.host_memory: object = None  # the bucket, whose pages are slow to fault in again
+        self.refs: Any = None
+        self.weights: Any = None
+
+
 class Meeting:
-    def __init__(self, channel: Channel, handle: Handle, caller: str, aftermath: str = "") -> None:
-        """`aftermath` ends the message of any failure to communicate."""
-        self._channel, self._handle, self._caller = channel, handle, caller
-        self._aftermath = aftermath
+    """One call's rounds. `view` is the communicator that the user called it on."""
+
+    def __init__(
+        self, handle: Handle, view: object, caller: str, timeout: Timeout, protocol: str = ""
+    ) -> None:
+        """`protocol` is for calls that pair up with those of another name."""
+        self._handle, self._caller, self._protocol = handle, caller, protocol or caller
+        self.problems = Problems()
+        self.aftermath = ""  # ends the message of any failure to communicate
+        self.state = "nothing has changed"  # for a refusal
+        self.kept: Kept = handle.kept.setdefault(view, Kept())
+        if handle.closed:  # by another thread, a moment ago
+            handle.kept.clear()
+        self._seconds = handle.timeout
+        with self.problems.collected(caller):
+            self._seconds = Deadline(caller, timeout, handle.timeout).seconds
 
     @contextlib.contextmanager
-    def whole_call(self, problems: Problems) -> Iterator[None]:
+    def turn(self) -> Iterator[Channel]:
+        """Holds the communicator, for rounds and transfers."""
+        self._channel = Channel(self._handle, self._caller, self.kept.host_memory, self._seconds)
+        with self._channel:
+            yield self._channel
+            self.kept.host_memory = self._channel.host_memory
+
+    @contextlib.contextmanager
+    def whole_call(self) -> Iterator[None]:
         """Ctrl-C between two rounds leaves this rank out of step too."""
         try:
             yield
@@ -71,7 +125,7 @@ class Meeting:
                 self._handle.mark_cut_short(self._caller, error)
             raise
         finally:
-            problems.cause = None  # a cycle through its traceback would hold the values
+            self.problems.cause = None  # a cycle through its traceback would hold the values
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
@@ -81,27 +135,24 @@ class Meeting:
         except BaseException as error:
             self._handle.mark_failed(error)
             self._handle.mark_cut_short(self._caller, error)
-            if self._aftermath:
+            if self.aftermath:
                 if isinstance(error, Error | TimeoutError):
-                    error.args = (f"{error}; {self._aftermath}",)
+                    error.args = (f"{error}; {self.aftermath}",)
                 else:
-                    error.add_note(f"{self._caller}: {self._aftermath}")
+                    error.add_note(f"{self._caller}: {self.aftermath}")
             raise
 
-    def hold(
-        self, problems: Problems, terms: object = None, message: object = None, flag: bool = False
-    ) -> Heard:
+    def hold(self, terms: object = None, message: object = None, flag: bool = False) -> Heard:
         """Raises on every rank if any has problems."""
-        body = b"" if message is None else json.dumps(message, separators=(",", ":")).encode()
-        if len(body) > MOST_BYTES:
-            problems.add(
-                f"the description takes {len(body)} bytes, and the limit is {MOST_BYTES}; use "
-                "several calls, and send large data as arrays"
-            )
+        problems, body = self.problems, b""
+        if message is not None and not problems.lines:
+            body = json.dumps(message, separators=(",", ":")).encode()
+            with problems.collected(self._caller):
+                Budget().spend(len(body))
         if problems.lines:
             body = json.dumps([problems.is_type_error, abridged(problems.lines)]).encode()
         digest = hashlib.blake2b(repr(terms).encode(), digest_size=16).digest()
-        own = (_MAGIC, self._caller.encode(), digest, len(body), bool(problems.lines), flag)
+        own = (_MAGIC, self._protocol.encode(), digest, len(body), bool(problems.lines), flag)
         with self.in_step():
             headers = list(_HEADER.iter_unpack(self._channel.all_gather(_HEADER.pack(*own))))
         self._check(headers)
@@ -122,7 +173,7 @@ class Meeting:
             ]
             raise self.refusal(lines, all(kind for kind, _ in found)) from problems.cause
         agreed = len({header[2] for header in headers}) == 1
-        return Heard(agreed, any(header[5] for header in headers), messages)
+        return Heard(agreed, digest, any(header[5] for header in headers), messages)
 
     def _check(self, headers: list[tuple[Any, ...]]) -> None:
         for rank, (magic, caller, _, size, _, _) in enumerate(headers):
@@ -130,7 +181,7 @@ class Meeting:
                 raise self.malformed(rank, "it is in another call, or of another ncclink version")
             if size > MOST_BYTES:
                 raise self.malformed(rank, f"it has {size} bytes, and the limit is {MOST_BYTES}")
-            if (name := caller.rstrip(b"\0").decode("ascii", "replace")) != self._caller:
+            if (name := caller.rstrip(b"\0").decode("ascii", "replace")) != self._protocol:
                 raise self.refusal([f"rank {rank} called {name!r} instead"])
 
     def read(self, rank: int, reader: Callable[[Any], _T], sent: Any) -> _T:
@@ -146,7 +197,7 @@ class Meeting:
     def refusal(self, lines: list[str], is_type_error: bool = False) -> Exception:
         listed = "".join(f"\n  {line}" for line in lines)
         return (TypeError if is_type_error else ValueError)(
-            f"{self._caller}: refused on every rank, and nothing has changed:{listed}"
+            f"{self._caller}: refused on every rank, and {self.state}:{listed}"
         )
 
 

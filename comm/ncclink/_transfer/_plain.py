@@ -1,22 +1,57 @@
 """Plain data as JSON, which, unlike a pickle, cannot run code. A list is [type, contents]."""
 
 import base64
+import json
 from collections.abc import Callable
 from typing import Any
 
 from .._base._arguments import show
 
 _MOST_LEVELS = 100
+_STEP = 1 << 16
 
 
 class NotPlain(TypeError):
     """The message is what was found."""
 
 
-def encode(value: Any, level: int = 0) -> Any:
+def least_bytes(value: Any, limit: int, known: dict[int, int], level: int = 0) -> int:
+    """About the length of its JSON, and no more. It builds none, and stops beyond `limit`.
+
+    `known` has the large objects that were measured already, since data can repeat them.
+    """
     kind = type(value)
     if level > _MOST_LEVELS:
         raise NotPlain(f"data that contains itself, or is over {_MOST_LEVELS} levels deep")
+    if isinstance(value, float):
+        return len(repr(float(value)))
+    if kind is int:
+        bits: int = value.bit_length()
+        return len(str(value)) if bits < 64 else bits // 4
+    if kind is bytes:
+        return len(value) * 4 // 3
+    if kind not in (str, list, tuple, dict):
+        return 4
+    if id(value) in known or len(value) * (1 if kind is str else 2) > limit:
+        return known.get(id(value), limit + 1)
+    if kind is str:
+        steps = range(0, len(value), _STEP)
+        size = 2 + sum(len(json.dumps(value[at : at + _STEP])) - 2 for at in steps)
+    else:
+        size = 10
+        for items in (value, value.values()) if kind is dict else (value,):
+            for item in items:
+                size += 1 + least_bytes(item, limit - size, known, level + 1)
+                if size > limit:
+                    return size
+    if size > 1000:
+        known[id(value)] = size
+    return size
+
+
+def encode(value: Any) -> Any:
+    """Measure it first, which refuses data that has no end."""
+    kind = type(value)
     if value is None or kind in (bool, str) or isinstance(value, float):
         return value
     if kind is int:  # Python limits the length of decimal numbers
@@ -26,9 +61,9 @@ def encode(value: Any, level: int = 0) -> Any:
     if kind is bytes:
         return ["bytes", base64.b64encode(value).decode()]
     if kind in (list, tuple):
-        return [kind.__name__, [encode(item, level + 1) for item in value]]
+        return [kind.__name__, [encode(item) for item in value]]
     if kind is dict:
-        return ["dict", [encode(each, level + 1) for pair in value.items() for each in pair]]
+        return ["dict", [encode(each) for pair in value.items() for each in pair]]
     raise NotPlain(show(value) if not isinstance(value, int | str) else f"a {kind.__qualname__}")
 
 

@@ -1,0 +1,52 @@
+"""A fetch like the last one needs none of its checks again, but one: that it is alike."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._arrays._views import View, layouts
+from .._transfer._memory import usable_view
+from .._transfer._moving import Transfer
+from ._destinations import given_by_name
+from ._ref import Ref
+from ._sharing import Name
+
+
+class Arrays:
+    """The values that one rank owns, and its destinations, as they are now."""
+
+    def __init__(self, owned: list[Ref], form: str, into: object, device: int) -> None:
+        self.arrays = [ref.local_value() for ref in owned]
+        given = {} if into is None else given_by_name(form, into)
+        is_own = len(given) == len(owned) and all(map(operator.is_, given.values(), self.arrays))
+        self.arrays += [] if is_own else given.values()
+        self.views = [usable_view(x, device) for x in self.arrays]
+        self.form = into is None, list(given), is_own, layouts(self.views)
+
+
+class Repeatable(NamedTuple):
+    """It holds no array, only each one's place among the `Arrays`."""
+
+    terms: object  # the same on all ranks, for one fetch
+    arguments: object
+    owned: list[Ref]
+    form: object
+    sources: dict[Any, int]
+    targets: dict[Any, int]
+    results: dict[Name, int]
+    transfer: Transfer
+
+
+def places_among(
+    arrays: Arrays,
+    sources: Mapping[Any, View],
+    targets: Mapping[Any, View],
+    results: Mapping[Name, Any],
+) -> tuple[dict[Any, int], dict[Any, int], dict[Name, int]]:
+    """Raises KeyError for a value that was made for this one fetch."""
+    found = {id(x): place for place, x in enumerate(arrays.arrays)}
+    return (
+        {slot: found[id(view.array)] for slot, view in sources.items()},
+        {slot: found[id(view.array)] for slot, view in targets.items()},
+        {name: found[id(x)] for name, x in results.items()},
+    )

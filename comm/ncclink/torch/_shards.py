@@ -1,0 +1,71 @@
+"""Which part of a DTensor this rank holds."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+import torch
+
+from .._arrays._kind import Unreadable
+
+Box = tuple[tuple[int, int], ...]  # start and stop on each axis
+
+
+def is_sharded(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def _order_of_cuts(placements: tuple[Any, ...], mesh: tuple[int, ...]) -> list[int]:
+    """The mesh's axes that cut the tensor, in the order in which they do.
+
+    FSDP cuts what tensor parallelism has left, but comes first in the mesh. Its placement then has
+    a `split_factor`, the number of parts that there were before.
+    """
+    order: list[int] = []
+    for axis, placement in reversed(list(enumerate(placements))):
+        if placement.is_replicate():
+            continue
+        factor, places = getattr(placement, "split_factor", 1), []
+        if type(placement).__name__ in ("Shard", "_StridedShard"):
+            parts = [mesh[each] if placements[each].dim == placement.dim else 1 for each in order]
+            places = [at for at in range(len(order) + 1) if math.prod(parts[:at]) == factor]
+        if not places:
+            raise Unreadable(
+                f"has the placement {placement!r}, which is no plain block of its values; "
+                "redistribute it to Shard or Replicate"
+            )
+        order.insert(places[0], axis)
+    return order
+
+
+@functools.lru_cache(maxsize=1024)
+def _box(
+    shape: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[int, ...], at: tuple[int, ...]
+) -> Box:
+    box = [(0, length) for length in shape]
+    for axis in _order_of_cuts(placements, mesh):
+        start, stop = box[placements[axis].dim]
+        step = -((start - stop) // mesh[axis])  # as torch.chunk cuts
+        first = min(start + at[axis] * step, stop)
+        box[placements[axis].dim] = first, min(first + step, stop)
+    return tuple(box)
+
+
+def shard_of(x: Any) -> tuple[torch.Tensor, tuple[int, ...], Box | None]:
+    """Its local tensor, its whole shape, and where the one lies in the other, if anywhere."""
+    mesh, shape = x.device_mesh, tuple(x.shape)
+    with torch.no_grad():
+        local = x.to_local()
+    if hasattr(local, "wait"):  # the result of a redistribution that is still on its way
+        local = local.wait()
+    if (at := mesh.get_coordinate()) is None:
+        return local, shape, None
+    box = _box(shape, tuple(x.placements), tuple(mesh.shape), tuple(at))
+    lengths = tuple(stop - start for start, stop in box)
+    if lengths != local.shape and (local.numel() or 0 not in lengths):
+        raise Unreadable(
+            f"has a local tensor of shape {tuple(local.shape)}, but the placements "
+            f"{x.placements} give this rank {lengths} of {shape}; cut it as torch.chunk does"
+        )
+    return local, shape, box

@@ -1,0 +1,64 @@
+"""Reads a rank's arrays, and describes them."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from .._arrays._kind import Unreadable
+from .._arrays._views import View, layouts
+from .._base import _adapters
+from .._base._arguments import show
+from .._transfer._meeting import Problems
+from .._transfer._memory import usable_view
+from .._transfer._spec import Spec
+from ._boxes import Box, count, whole
+from ._descriptions import Held
+
+
+def check_name(name: object, argument: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a name in {argument} must be a str, not {show(name)}")
+
+
+class Holdings:
+    """The arrays of a source or a destination, as they are now."""
+
+    def __init__(self, argument: str, device: int, problems: Problems) -> None:
+        self._argument, self._device, self._problems = argument, device, problems
+        self.views: dict[str, View] = {}
+        self.shards: dict[str, tuple[tuple[int, ...], Box | None]] = {}  # shape and box
+        self.data: dict[str, Any] = {}
+        self.buffers: Collection[str] = ()
+
+    def add(self, named: Mapping[str, Any]) -> None:
+        examples = dict(zip(map(type, named.values()), named.values(), strict=True))
+        sharded = {cls for cls, x in examples.items() if _adapters.ask("is_sharded", x)}
+        views, device = self.views, self._device
+        for name, x in named.items():
+            try:
+                if sharded and type(x) in sharded:
+                    x, shape, box = _adapters.ask("shard_of", x)
+                    self.shards[name] = shape, box
+                views[name] = usable_view(x, device)
+            except Unreadable as problem:
+                self._problems.add(f"{self._argument}[{name!r}] {problem}", is_type_error=True)
+            except ValueError as error:  # from a lazy module's parameter
+                self._problems.add(f"{self._argument}[{name!r}]: {error}")
+            except TypeError:
+                if self._argument == "source" and _adapters.is_extra_state(name):
+                    self.data[name] = x
+                else:
+                    problem_text = f"{self._argument}[{name!r}] must be an array, not {show(x)}"
+                    self._problems.add(problem_text, is_type_error=True)
+
+    def form(self) -> object:
+        """While this is equal, so is the description. It holds no array, and is cheap."""
+        return list(self.views), layouts(self.views.values()), self.shards, self.buffers
+
+    def describe(self, name: str, dtype: str, tied_to: str | None = None) -> Held:
+        check_name(name, self._argument)
+        view = self.views[name]
+        shape, box = self.shards.get(name) or (view.shape, whole(view.shape))
+        spec = Spec(dtype, shape, view.kind.library, view.on_host)
+        return Held(
+            spec, box if box is not None and count(box) else None, name in self.buffers, tied_to
+        )

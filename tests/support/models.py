@@ -1,0 +1,43 @@
+"""Small torch models with the traits that trip a weight sync."""
+
+import collections
+
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.parallel import DistributedDataParallel
+
+
+class Scaled(torch.nn.Module):
+    """It keeps its scale as extra state, as FP8 layers do."""
+
+    def __init__(self, weight, scale):
+        super().__init__()
+        self.weight, self.scale = torch.nn.Parameter(torch.tensor(float(weight))), scale
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, state):
+        self.scale = state
+
+    def forward(self, x):
+        return x * self.weight * self.scale
+
+
+def model_with_a_layer_called_module(seed):
+    torch.manual_seed(seed)
+    layers = {"block": torch.nn.Linear(2, 2), "module": torch.nn.Linear(2, 2)}
+    return torch.nn.Sequential(collections.OrderedDict(layers))
+
+
+def _checkpointed(model, _group):
+    model.block = checkpoint_wrapper(model.block)
+    return model
+
+
+WRAPPERS = [
+    lambda model, _group: torch.compile(model, backend="eager"),
+    lambda model, group: DistributedDataParallel(model, process_group=group),
+    _checkpointed,
+    lambda model, group: WRAPPERS[0](WRAPPERS[1](_checkpointed(model, group), group), group),
+]

@@ -1,0 +1,177 @@
+"""Shards of one torch world arrive in the shards of another."""
+
+import itertools
+import random
+
+import pytest
+
+from ncclink import weights
+from tests.support.processes import GPU_TORCH, HOST, on_ranks
+
+TRAINERS = 4
+
+
+def own_world(comm, folder):
+    """The trainers have one torch world, and the workers another."""
+    import torch.distributed as dist
+
+    sends = comm.rank < TRAINERS
+    size, rank = (TRAINERS, comm.rank) if sends else (comm.size - TRAINERS, comm.rank - TRAINERS)
+    dist.init_process_group("gloo", f"file://{folder}/{sends}", world_size=size, rank=rank)
+    return sends
+
+
+def moved_bytes(call, *arguments, **options):
+    reports = [(0, 0)]
+    call(*arguments, **options, progress=lambda *each: reports.append(each))
+    assert reports == sorted(reports) and reports[-1][1] in (reports[-1][0], None)
+    return reports[-1][0]
+
+
+def random_layouts_arrive(comm, sends):
+    import torch
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    shapes = [(4,), (2, 2), (1, 4)] if sends else [(2,), (1, 2)]
+    meshes = [init_device_mesh("cpu", shape) for shape in shapes]
+    for seed in range(30):
+        shared, own = random.Random(seed), random.Random(2 * seed + sends + 1000)
+        torch.manual_seed(seed)
+        dtype = shared.choice([None, torch.bfloat16])
+        is_stream, wanted, held = shared.random() < 0.3, {}, {}
+        for name in "abcdef":
+            shape = [shared.choice([0, 1, 2, 3, 5, 8, 9]) for _ in range(shared.randrange(4))]
+            shape = [701, 1103] if shared.random() < 0.05 else shape
+            x = torch.randn(shape) if name != "f" else torch.randint(99, shape)
+            wanted[name] = x.to(dtype) if dtype and x.is_floating_point() else x
+            held[name], mesh = x if sends else torch.zeros_like(wanted[name]), own.choice(meshes)
+            choices = [Replicate(), *map(Shard, range(len(shape)))]
+            if own.random() < 0.85:
+                placements = [own.choice(choices) for _ in range(mesh.ndim)]
+                held[name] = distribute_tensor(held[name], mesh, placements, src_data_rank=None)
+        if sends:
+            moved = moved_bytes(
+                weights.send, comm, iter(held.items()) if is_stream else held, dtype=dtype
+            )
+        else:
+            moved = moved_bytes(weights.receive, comm, held)
+            assert moved == sum(
+                getattr(x, "to_local", lambda x=x: x)().nbytes for x in held.values()
+            )
+            for name, x in held.items():
+                got = x.full_tensor() if hasattr(x, "full_tensor") else x
+                assert torch.equal(got, wanted[name]), (seed, name)
+        assert comm.all_reduce(torch.tensor([moved if sends else -moved])).item() == 0
+
+
+def make_model(seed):
+    import torch
+
+    torch.manual_seed(seed)
+    layers = torch.nn.Linear(6, 10), torch.nn.Linear(10, 7), torch.nn.BatchNorm1d(7)
+    return torch.nn.Sequential(*layers, torch.nn.Linear(7, 1))
+
+
+def torchs_own_parallel_models_arrive(comm, sends):
+    import torch
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+    from torch.distributed.tensor.parallel import (
+        ColwiseParallel,
+        RowwiseParallel,
+        parallelize_module,
+    )
+
+    def tensor_parallel(model, mesh):
+        return parallelize_module(model, mesh, {"0": ColwiseParallel(), "1": RowwiseParallel()})
+
+    def ddp(model):
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        model[2].running_mean += comm.rank  # as after a step, when the first rank's count
+        return wrapped
+
+    def stage(model):
+        return torch.nn.ModuleDict({str(comm.rank): model[comm.rank]})
+
+    line = init_device_mesh("cpu", (TRAINERS if sends else 2,))
+    square = sends and init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+    trainers = [
+        lambda model: fully_shard(model, mesh=line),
+        lambda model: fully_shard(model, mesh=square),
+        lambda model: tensor_parallel(model, line),
+        lambda model: fully_shard(tensor_parallel(model, square["tensor"]), mesh=square["data"]),
+        ddp,
+        stage,
+    ]
+    for seed, (trainer, is_plain) in enumerate(itertools.product(trainers, (True, False))):
+        if sends:
+            weights.send(comm, trainer(make_model(seed)))
+            continue
+        model = make_model(99) if is_plain else tensor_parallel(make_model(99), line)
+        weights.receive(comm, into=model)
+        got = {n: getattr(x, "full_tensor", lambda x=x: x)() for n, x in model.state_dict().items()}
+        torch.testing.assert_close(got, dict(make_model(seed).state_dict()), rtol=0, atol=0)
+
+    # FSDP keeps a gathered copy of its root's weights after a forward pass.
+    x = torch.ones(2, 6)
+    if sends:
+        return weights.send(comm, make_model(1))
+    model = fully_shard(make_model(2), mesh=line).eval()
+    with torch.no_grad():
+        model(x)
+        weights.receive(comm, into=model)
+        assert torch.equal(model(x), make_model(1).eval()(x))
+    return None
+
+
+def other_placements_are_refused_by_name(comm, sends):
+    import torch
+    from torch.distributed.tensor import DTensor, Partial, Shard, init_device_mesh
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    mesh = init_device_mesh("cpu", (TRAINERS if sends else 2,))
+    for placement, shape, text in [
+        (Partial(), (2,), "has the placement Partial"),
+        (_StridedShard(0, split_factor=2), (8,), "has the placement _StridedShard"),
+        (Shard(0), (3,), r"has a local tensor of shape \(2,\)"),
+    ]:
+        x = DTensor.from_local(torch.ones(2), mesh, [placement], shape=shape, stride=(1,))
+        with pytest.raises(TypeError, match=rf"source\['x'\] {text}"):
+            weights.send(comm, {"x": x}) if sends else list(weights.receive(comm))
+
+
+def replicas_share_the_sending(comm, sends):
+    import torch
+
+    state = {"large": torch.full((4 << 20,), float(sends))}
+    state |= {f"small {i}": torch.ones(1000) for i in range(40)}
+    moved = moved_bytes(weights.send if sends else weights.receive, comm, state)
+    assert moved == sum(x.nbytes for x in state.values()) // (2 if sends else 1)
+    assert state["large"].min() == 1
+
+
+@on_ranks(TRAINERS + 2, (HOST,), env={"OMP_NUM_THREADS": "1"})
+def test_four_trainers_and_two_workers(comm, tmp_path):
+    """The parts share their processes, which are slow to start."""
+    import torch.distributed as dist
+
+    sends = own_world(comm, tmp_path)
+    random_layouts_arrive(comm, sends)
+    torchs_own_parallel_models_arrive(comm, sends)
+    other_placements_are_refused_by_name(comm, sends)
+    replicas_share_the_sending(comm, sends)
+    dist.destroy_process_group()
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_converted_and_strided_tensors_arrive_on_gpus(comm):
+    import torch
+
+    torch.manual_seed(0)
+    state = {str(n): torch.randn(n, 1001, device="cuda").T for n in (1, 100, 9000)}
+    if comm.rank == 0:
+        return weights.send(comm, state, dtype=torch.bfloat16)
+    into = {name: torch.zeros_like(x, dtype=torch.bfloat16) for name, x in state.items()}
+    weights.receive(comm, into)
+    assert all(torch.equal(into[name], x.bfloat16()) for name, x in state.items())
+    return None

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from bench import calls, growth, host, memory, ops, peers, sync
+from bench import calls, growth, host, memory, ops, peers, shards, sync
 from bench.report import ROUNDS_VARIABLE, Row
 from tests.support.optional import reason_to_skip
 
@@ -16,6 +16,7 @@ PARTS = {
     "ops": ops.rows,
     "host": host.rows,
     "sync": sync.rows,
+    "shards": shards.rows,
     "growth": growth.rows,
     "memory": memory.rows,
 }

@@ -1,12 +1,13 @@
 """Weight sync on two ranks: on the host library, and on GPUs where there are any."""
 
+import collections
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ncclink
 from bench.report import Row, Samples, compare, interleave
-from ncclink import refs
+from ncclink import refs, weights
 from ncclink._bindings import _cuda
 from ncclink._calls._channel import DEFAULT_BUCKET
 from ncclink.testing._placement import Placement
@@ -16,10 +17,11 @@ from tests.support.usage import peak_growth
 
 ROUNDS, SMALL = 11, 2_000
 WIDTH, LAYERS, VOCABULARY = 600, 25, 28_000
+STREAMED, LARGEST = 60, (2048, 4100)
 ALLOWED_NOISE = 1 << 20
 
 
-def _transformer_shapes() -> dict[str, tuple[int, ...]]:
+def transformer_shapes() -> dict[str, tuple[int, ...]]:
     """302 tensors, 500 MB in float32."""
     shapes: dict[str, tuple[int, ...]] = {"embedding": (VOCABULARY, WIDTH), "norm": (WIDTH,)}
     matrices = {"qkv": (3, 1), "out": (1, 1), "up": (4, 1), "down": (1, 4)}
@@ -31,42 +33,48 @@ def _transformer_shapes() -> dict[str, tuple[int, ...]]:
     return shapes
 
 
+def timer(comm: ncclink.Communicator, work: Callable[[], Any]) -> Callable[[], float]:
+    def seconds() -> float:
+        comm.barrier()
+        start = time.perf_counter()
+        work()
+        comm.barrier()
+        return time.perf_counter() - start
+
+    return seconds
+
+
 def _measure(comm: ncclink.Communicator) -> tuple[Samples, dict[str, int]]:
     import torch
-    import torch.distributed as dist
 
     torch.set_num_threads(1)
-    dist.init_process_group("gloo")
     on_gpu = not ncclink.library_info().is_host
     device = f"cuda:{comm.device}" if on_gpu else "cpu"
 
     def state_of(shapes: dict[str, tuple[int, ...]]) -> dict[str, torch.Tensor]:
         return {name: torch.full(s, 1.0 + comm.rank, device=device) for name, s in shapes.items()}
 
-    def syncing(state: dict[str, torch.Tensor]) -> Callable[[], object]:
-        named = refs.share(comm, {name: refs.Ref(x) for name, x in state.items()})
-        return lambda: refs.fetch(comm, named, into=state)
+    def fetching(state: dict[str, torch.Tensor]) -> Callable[[], object]:
+        own = comm.split(0)  # each keeps its latest plan
+        named = refs.share(own, {name: refs.Ref(x) for name, x in state.items()})
+        children.append(own)
+        return lambda: refs.fetch(own, named, into=state)
 
-    def timer(work: Callable[[], Any]) -> Callable[[], float]:
-        def seconds() -> float:
-            comm.barrier()
-            start = time.perf_counter()
-            work()
-            comm.barrier()
-            return time.perf_counter() - start
+    def sending(state: dict[str, torch.Tensor]) -> Callable[[], object]:
+        children.append(own := comm.split(0))
+        return lambda: (weights.receive if comm.rank else weights.send)(own, state)
 
-        return seconds
-
-    model = state_of(_transformer_shapes())
+    children: list[ncclink.Communicator] = []
+    model = state_of(transformer_shapes())
     strided = {name: x.t() for name, x in model.items()}
     small, many = (state_of({f"t{i}": (1024,) for i in range(n)}) for n in (SMALL, 10 * SMALL))
     flat = torch.ones(sum(x.numel() for x in model.values()), device=device)
     contenders = {
-        "model": syncing(model),
+        f"{call} {name}": syncing(state)
+        for call, syncing in (("weights", sending), ("refs", fetching))
+        for name, state in (("model", model), ("small", small), ("many", many))
+    } | {
         "flat broadcast": lambda: comm.broadcast(flat, root=0),
-        "small": syncing(small),
-        "ten times as many": syncing(many),
-        "gloo loop": lambda: [dist.broadcast(x, 0) for x in small.values()],
         "comm.broadcast loop": lambda: [comm.broadcast(x, root=0) for x in small.values()],
     }
 
@@ -84,31 +92,54 @@ def _measure(comm: ncclink.Communicator) -> tuple[Samples, dict[str, int]]:
         sync()
         return before - free_bytes()
 
-    comm.broadcast(flat, root=0)  # the library's own buffers are not the fetch's
-    extra = {"contiguous": extra_bytes(contenders["model"])}
-    extra["every matrix strided"] = extra["contiguous"] + extra_bytes(syncing(strided))
-    samples = interleave({name: timer(work) for name, work in contenders.items()}, ROUNDS)
+    def stream() -> Iterator[tuple[str, torch.Tensor]]:
+        """It reuses one tensor, so that all growth is ours. Every other one is strided."""
+        for number in range(STREAMED):
+            yield f"large {number}", largest.t() if number % 2 else largest
+            yield from ((f"small {number}.{i}", largest[i]) for i in range(20))
+
+    def streaming(own: ncclink.Communicator) -> None:
+        if comm.rank == 0:
+            weights.send(own, stream())
+        else:
+            collections.deque(weights.receive(own), 0)
+
+    largest = torch.ones(LARGEST, device=device)
+    syncs = {"every matrix strided": sending(strided)}
+    if not on_gpu:  # where torch's allocator would hide what is ours
+        children.append(own := comm.split(0))
+        syncs["a stream of 2 GB, beyond its largest tensor"] = lambda: streaming(own)
+    for child in children:  # the library's own buffers are not the sync's
+        child.broadcast(largest, root=0)
+    extra = {name: extra_bytes(sync) for name, sync in syncs.items()}
+    for name in list(extra)[1:]:
+        extra[name] -= largest.nbytes * comm.rank
+    samples = interleave({name: timer(comm, work) for name, work in contenders.items()}, ROUNDS)
     if not all(bool((x == 1).all()) for x in (*model.values(), *many.values())):
         raise RuntimeError("the sync gave a wrong result")
-    dist.destroy_process_group()
+    for child in children:
+        child.close()
     return samples, extra
 
 
 def _rows_on(place: str, ranks: list[tuple[Samples, dict[str, int]]], shared: bool) -> list[Row]:
     samples, rows = ranks[0][0], []
-    for work, first, second, wording, low, high in (
-        ("302 tensors, 500 MB", "model", "flat broadcast", "the time", 0, 1.25),
-        ("2,000 of 4 KB, beside gloo", "gloo loop", "small", "faster", 10, 0),
-        ("the same, beside a loop", "comm.broadcast loop", "small", "faster", 0, 0),
-        ("ten times the tensors", "ten times as many", "small", "the time", 0, 13),
-    ):
+    comparisons = [
+        (f"{call}, {work}", f"{call} {first}", second.format(call), high)
+        for call in ("weights", "refs")
+        for work, first, second, high in (
+            ("302 tensors, 500 MB", "model", "flat broadcast", 1.1),
+            ("2,000 tensors of 4 KB", "small", "comm.broadcast loop", 1),
+            ("ten times the tensors", "many", "{} small", 12),
+        )
+    ]
+    for work, first, second, high in comparisons:
         if shared:  # the ranks take turns on the GPU, and that is most of what is timed
-            low = high = 0
+            high = 0
         ratio, times = compare(samples, first, second)
-        target = f">= {low}" if low else f"<= {high}" if high else "none"
-        met = ratio >= low and (not high or ratio <= high)
+        target, met = f"<= {high}" if high else "none", not high or ratio <= high
         rows.append(
-            Row(f"sync on {place}: {work}", f"{ratio:.2f} x {wording} ({times})", target, met)
+            Row(f"sync on {place}: {work}", f"{ratio:.2f} x the time ({times})", target, met)
         )
     for layout in ranks[0][1]:
         extra = max(rank[1][layout] for rank in ranks) / (len(ranks) if shared else 1)

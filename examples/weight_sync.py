@@ -1,6 +1,6 @@
-"""A trainer pushes its weights to two inference workers, which have a torch world of their own.
+"""An FSDP trainer updates tensor-parallel workers, which have a torch world of their own.
 
-On 3 GPUs:    python weight_sync.py
+On 4 GPUs:    python weight_sync.py
 Without any:  ncclink host python weight_sync.py
 """
 
@@ -8,46 +8,50 @@ import tempfile
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import ncclink
-from ncclink import refs
+from ncclink import weights
 
-TRAINER, PROCESSES = 0, 3
+PROCESSES = 4  # two trainers, and then two workers
 
 
 def run(rank: int, folder: str) -> None:
-    # Two separate worlds: the trainer's has one rank, and the workers' has two.
-    world, size, world_rank = ("train", 1, 0) if rank == TRAINER else ("serve", 2, rank - 1)
-    dist.init_process_group("gloo", f"file://{folder}/{world}", world_size=size, rank=world_rank)
-
+    is_trainer = rank < 2
     gpu = None if ncclink.library_info().is_host else rank % torch.cuda.device_count()
-    device = "cpu" if gpu is None else f"cuda:{gpu}"
-    torch.manual_seed(rank)  # so that they start out different
-    layers = torch.nn.Linear(8, 32), torch.nn.BatchNorm1d(32), torch.nn.Linear(32, 1)
-    model = torch.nn.Sequential(*layers).to(device)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    prompt = torch.ones(1, 8, device=device)
+    device, backend = ("cpu", "gloo") if gpu is None else ("cuda", "nccl")
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+    dist.init_process_group(backend, f"file://{folder}/{is_trainer}", world_size=2, rank=rank % 2)
+    mesh = init_device_mesh(device, (2,))
 
-    # A second communicator joins all three. Across machines, use a TCPStore.
+    torch.manual_seed(is_trainer)  # so that the two models start out different
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
+    if is_trainer:
+        fully_shard(model.to(device), mesh=mesh)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    else:
+        parallelize_module(model.to(device), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+    # One communicator joins all four. Across machines, use Communicator.from_address.
     store = dist.FileStore(f"{folder}/sync", PROCESSES)
     with ncclink.Communicator.from_store(store, PROCESSES, rank, device=gpu, timeout=120) as comm:
-        weights = refs.share(comm, refs.of_module(model) if rank == TRAINER else None, TRAINER)
         for step in range(3):
-            if rank == TRAINER:
+            if is_trainer:
                 optimizer.zero_grad()
-                model.train()(torch.randn(16, 8, device=device)).square().mean().backward()
+                model(torch.randn(16, 8, device=device)).square().mean().backward()
                 optimizer.step()
-
-            refs.fetch(comm, weights, into=model)
+                weights.send(comm, model)
+            else:
+                weights.receive(comm, into=model)
 
             with torch.no_grad():
-                outputs = comm.all_gather(model.eval()(prompt))
-            assert torch.allclose(outputs, outputs[TRAINER])
-            if rank == TRAINER:
-                print(f"sync {step}: all {PROCESSES} processes answer {outputs[0].item():.4f}")
-
-    dist.all_reduce(members := torch.ones(1))  # each world is as it was
-    assert members.item() == size
+                answers = comm.all_gather(model(torch.ones(1, 8, device=device)).clone())
+            assert torch.allclose(answers, answers[0], atol=1e-5)
+            if rank == 0:
+                print(f"sync {step}: all {PROCESSES} processes answer {answers[0, 0]:.4f}")
     dist.destroy_process_group()
 
 

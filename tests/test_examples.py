@@ -18,12 +18,12 @@ def test_an_example_runs_and_passes_its_own_checks(path):
 
 def test_the_weight_sync_examples_processes_agree_after_each_sync():
     start = f"import os, sys; os.execv(sys.executable, [sys.executable, '{STARTS_ITS_OWN_RANKS}'])"
-    assert python(start, env=on_host_library()).stdout.count("all 3 processes answer") == 3
+    assert python(start, env=on_host_library()).stdout.count("all 4 processes answer") == 3
 
 
-@on_ranks(3, (GPU_TORCH,))
+@on_ranks(4, (GPU_TORCH,))
 def test_the_weight_sync_example_passes_its_own_checks_on_any_number_of_gpus(rank, tmp_path):
-    """By itself it needs three, so here its ranks are started for it."""
+    """By itself it needs four, so here its ranks are started for it."""
     runpy.run_path(str(STARTS_ITS_OWN_RANKS))["run"](rank, str(tmp_path))
 
 

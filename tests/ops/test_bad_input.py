@@ -116,7 +116,7 @@ def test_what_is_no_tensor_group_or_int_is_refused_by_name(nccl):
 
 
 @on_ranks(2, (HOST,))
-def test_a_dtensor_and_a_type_that_gloo_cannot_reduce_are_refused(comm):
+def test_a_dtensor_is_refused_and_the_types_that_gloo_lacks_reduce_as_on_a_communicator(comm):
     import torch
     import torch.distributed as dist
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh
@@ -127,7 +127,14 @@ def test_a_dtensor_and_a_type_that_gloo_cannot_reduce_are_refused(comm):
     sharded = DTensor.from_local(torch.ones(2), init_device_mesh("cpu", (2,)), [Shard(0)])
     with pytest.raises(TypeError, match=re.escape("x is a DTensor; pass x.to_local()")):
         ops.all_reduce(sharded, comm)
-    with pytest.raises(ncclink.UnsupportedError, match="gloo cannot reduce torch.uint32"):
-        ops.all_reduce(torch.ones(2, dtype=torch.uint32), dist.group.WORLD)
+    torch.manual_seed(comm.rank)
+    bits, floats = torch.randint(256, (64,), dtype=torch.uint8), torch.tensor([0.5, -3, 400, 17])
+    samples = [bits.view(torch.uint32), bits.view(torch.uint64)]
+    samples += [(floats - comm.rank).to(each) for each in (torch.float8_e4m3fn, torch.float8_e5m2)]
+    for x in samples:
+        for op in ("sum", "prod", "max", "min", "avg"):
+            for call in (ops.all_reduce, ops.reduce_scatter):
+                got, wanted = (call(x, group, op=op).tolist() for group in (dist.group.WORLD, comm))
+                assert got == wanted, (x.dtype, op)
     assert ops.all_reduce(sharded.to_local(), dist.group.WORLD).tolist() == [2, 2]
     dist.destroy_process_group()

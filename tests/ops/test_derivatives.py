@@ -135,6 +135,14 @@ def test_transforms_work_on_an_exported_program_and_inside_a_compiled_one(comm):
         for gradient in (torch.func.grad(f), torch.func.grad(exported), compiled):
             assert gradient(x).tolist() == [12, 24]
 
+        for strategy in ("reverse-mode", "forward-mode"):
+            jacobian = torch.autograd.functional.jacobian(f, x, vectorize=True, strategy=strategy)
+            assert jacobian.tolist() == [12, 24]
+        hessian = torch.autograd.functional.hessian(f, x, vectorize=True)
+        assert hessian.tolist() == [[8, 0], [0, 8]]
+        value, linear = torch.func.linearize(f, x)
+        assert [value.item(), linear(x).item(), linear(2 * x).item()] == [45, 90, 180]
+
 
 @on_ranks(2, (HOST,), env=NO_CACHES)
 def test_the_tensor_parallel_pair_communicates_once_each_way(comm):

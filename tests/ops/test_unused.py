@@ -64,6 +64,32 @@ def test_only_the_outputs_in_the_loss_communicate_in_backward(comm, backend):
 
 
 @on_ranks(2, (HOST,), env=NO_CACHES)
+def test_only_the_ops_on_the_way_to_the_wanted_gradients_communicate(comm):
+    import torch
+
+    from ncclink import ops
+
+    def block(a, constant, b, c):
+        return (ops.all_reduce(ops.all_reduce(a, comm) * b, comm) * constant * c).sum()
+
+    def step(run, wanted, ask):
+        before, leaves = (
+            comm.history()[-1].number,
+            [torch.ones(2, requires_grad=True) for _ in "abc"],
+        )
+        loss = run(leaves[0] * 2, torch.ones(2), *leaves[1:])
+        grads = ask(loss, inputs=[leaves[place] for place in wanted])
+        return grads or [each.grad for each in leaves], comm.history()[-1].number - before
+
+    comm.barrier()
+    mixed = torch.compile(block, backend="aot_eager") if comm.rank == 0 else block
+    for wanted, calls in ([0], 4), ([1], 3), ([2], 2), ([1, 2], 3):
+        for ask in (torch.autograd.grad, torch.autograd.backward):
+            torch.testing.assert_close(got := step(mixed, wanted, ask), step(block, wanted, ask))
+            assert got[1] == calls
+
+
+@on_ranks(2, (HOST,), env=NO_CACHES)
 def test_compiled_autograd_runs_eager_and_compiled_ops(comm):
     import torch
 

@@ -24,6 +24,7 @@ TRACING = "compile export real"
 # The features that each name's loss costs. Those in brackets are lost on some releases only.
 COSTS = {
     "_cdata": "",
+    "_will_engine_execute_node": "compile",
     "_AutoDispatchBelowAutograd": "",
     "_after_autograd_keyset": "",
     "_are_functorch_transforms_active": "",

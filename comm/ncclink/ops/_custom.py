@@ -142,8 +142,10 @@ class CustomOp:
             bound = self._unbox(args, kwargs)
             return function(*bound.args, **bound.kwargs)
 
+        with_token = functools.cache(lambda: _ordering.twin_kernel(self._op, kernel))  # no op yet
+
         def twin_kernel(*args: Any, **kwargs: Any) -> Any:
-            return _ordering.twin_kernel(self._op, kernel)(*args, **kwargs)  # it has no op yet
+            return with_token()(*args, **kwargs)
 
         return kernel, twin_kernel
 

@@ -7,6 +7,7 @@ Each half is the other's transpose: the gradient of a ticket is the ticket of th
 
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .._base._errors import Error
-from ..torch._compat import compiler, dispatcher
+from ..torch._compat import compiler, derivatives, dispatcher
 from . import _gradients, _names, _rules
 from ._linking import link
 from ._table import pack, unpack
@@ -27,6 +28,8 @@ ARGUMENTS = {
 }
 _numbers = itertools.count(1)
 _running: dict[float, tuple[Tensor, Any]] = {}  # by ticket: the result, and the event of its end
+# For batched gradients torch stacks copies of the tickets. Backward always waits for those.
+_backward = threading.local()
 
 
 @functools.cache
@@ -55,7 +58,8 @@ def start(x: Tensor, *packed: Any) -> Tensor:
         running = _gradients.call(operator, x, others), None
     ticket = _new_ticket(number := next(_numbers))
     _running[number] = running
-    weakref.finalize(ticket.untyped_storage(), _running.pop, number, None)
+    if not getattr(_backward, "is_batched", False):
+        weakref.finalize(ticket.untyped_storage(), _running.pop, number, None)
     return ticket
 
 
@@ -115,7 +119,12 @@ def record_wait(ticket: Tensor, y: Tensor, rest: Sequence[Any], in_full: bool) -
     @dispatcher.hide_from_dynamo
     def transpose(grad: Tensor) -> Tensor:
         mirrored = pack(*_gradients.transposed(operator, others))
-        return _call("start", _gradients.before_transpose(operator, others, shape, grad), *mirrored)
+        grad = _gradients.before_transpose(operator, others, shape, grad)
+        _backward.is_batched = derivatives.is_batched_gradient(grad)
+        try:
+            return _call("start", grad, *mirrored)
+        finally:
+            _backward.is_batched = False
 
     def again(tangent: Tensor) -> Tensor:
         return _call("wait", tangent, *rest)

@@ -95,8 +95,9 @@ def restore_dim(result: Tensor, dim: int) -> Tensor:
 def start(operator: Operator, x: Tensor, others: tuple[Any, ...], dim: int = 0) -> Pending:
     x = _resolved(x)
     is_tensor = isinstance(x, Tensor)
-    # In a transform a ticket would stand for a whole batch, and on other devices it would be moved.
-    if derivatives.is_in_transform() or (is_tensor and x.device.type not in ("cpu", "cuda")):
+    # A transform would batch a ticket, `linearize` would keep it, and other devices would move it.
+    is_transformed = derivatives.is_in_transform() or derivatives.has_tangents()
+    if is_transformed or (is_tensor and x.device.type not in ("cpu", "cuda")):
         return Pending(restore_dim(call(operator, x, others), dim), None, 0)
     packed, op = pack(operator, others), torch.ops.ncclink.start.default
     if is_dynamo_compiling():

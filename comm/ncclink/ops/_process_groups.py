@@ -14,7 +14,8 @@ from . import _names, _native
 from ._table import BY_NUMBER
 
 _c10d: Any = dist.distributed_c10d
-_GLOO_LACKS = (torch.uint32, torch.uint64, torch.float8_e4m3fn, torch.float8_e5m2)
+_SIGNED = {torch.uint32: torch.int32, torch.uint64: torch.int64}  # gloo has only these
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def define_operator(library: torch.library.Library) -> None:
@@ -101,15 +102,17 @@ def _reduce(
     caller: str, name: str, group: Any, send: Tensor, recv: Tensor, op: str, root: int
 ) -> None:
     is_gloo = _backend(caller, group, recv.device) == "gloo"
-    if is_gloo and recv.dtype in _GLOO_LACKS:
-        raise UnsupportedError(f"{caller}: gloo cannot reduce {recv.dtype}; convert x")
+    if is_gloo and recv.dtype in _SIGNED:
+        return _reduce_as_signed(caller, name, group, send, recv, op, root)
     if op == "avg" and group.size() == 1:  # DROPS_TAIL_ALONE in shared/defects.h
         op = "sum"
     divides = is_gloo and op == "avg"
-    if divides and recv.dtype in (torch.float16, torch.bfloat16):  # whose sum could overflow
+    could_overflow = divides and recv.dtype in (torch.float16, torch.bfloat16)
+    if could_overflow or (is_gloo and recv.dtype in _FLOAT8):
         _reduce(caller, name, group, send.float(), wide := recv.float(), op, root)
-        recv.copy_(wide)
-        return
+        largest = torch.finfo(recv.dtype).max if recv.dtype in _FLOAT8 else math.inf
+        recv.copy_(wide.clamp_(-largest, largest))  # NCCL's float8 saturates
+        return None
     reduction = getattr(dist.ReduceOp, groups.REDUCE_OPS["sum" if divides else op])
     if name == "reduce_scatter":
         options = _options(_c10d.ReduceScatterOptions, reduceOp=reduction)
@@ -126,6 +129,21 @@ def _reduce(
         work.wait()
     if divides:
         recv.div_(group.size(), rounding_mode=None if recv.is_floating_point() else "trunc")
+    return None
+
+
+def _reduce_as_signed(
+    caller: str, name: str, group: Any, send: Tensor, recv: Tensor, op: str, root: int
+) -> None:
+    """Sums and products have the same bits. Flipping the top bit keeps the order."""
+    send, recv = send.view(signed := _SIGNED[recv.dtype]), recv.view(signed)
+    limits, size = torch.iinfo(signed), group.size()
+    flip = limits.min if op in ("max", "min") else 0
+    _reduce(caller, name, group, send ^ flip, recv, "sum" if op == "avg" else op, root)
+    recv ^= flip
+    if op == "avg":  # half of the sum has no top bit, and gives all but the last of the quotient's
+        even = ((recv >> 1) & limits.max) // size * 2
+        recv.copy_(even + (recv - even * size >= size))
 
 
 def _exchange_unevenly(

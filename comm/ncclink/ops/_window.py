@@ -10,22 +10,18 @@ import torch
 from torch.fx import Node
 
 from ..torch._compat import compiler, dispatcher
-from ._unused import new_token
+from ._unused import define_token_operator, new_token
 
 NAME = "_after"
 
 
 @dispatcher.hide_from_dynamo
-def _kernel(_token: torch.Tensor, _results: list[torch.Tensor]) -> torch.Tensor:
+def _after(_token: torch.Tensor, _results: list[torch.Tensor]) -> torch.Tensor:
     return new_token()
 
 
 def define_operator(library: torch.library.Library) -> None:
-    library.define(f"{NAME}(Tensor token, Tensor[] results) -> Tensor")
-    op = getattr(torch.ops.ncclink, NAME).default
-    library.impl(op, _kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, _kernel, lib=library)
-    compiler.prepare_for_tracing(op, None, library)
+    define_token_operator(library, _after, "Tensor token, Tensor[] results")
 
 
 def _is_heavy(target: Any) -> bool:

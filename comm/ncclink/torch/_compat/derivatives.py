@@ -22,6 +22,7 @@ def _tangents_test() -> Callable[[], bool]:
 has_tangents = if_present(_tangents_test) or (lambda: True)
 is_in_transform = if_present(lambda: _C._are_functorch_transforms_active) or (lambda: True)
 _LEVELLED = if_present(lambda: torch.autograd.function._SingleLevelFunction)
+is_batched_gradient = if_present(lambda: _C._functorch.is_legacy_batchedtensor) or (lambda _: True)
 hooks_in_force = if_present(lambda: _C._autograd._top_saved_tensors_default_hooks) or bool
 
 

@@ -1,8 +1,9 @@
-"""The one autograd node that stands for a compiled graph, and the graph's outputs."""
+"""The one autograd node that stands for a compiled graph, and its inputs and outputs."""
 
 import inspect
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from . import needed_for
 
 _C: Any = torch._C
-_SKIPPING = "compiling an op that only some of a graph's outputs need"
+_SKIPPING = "compiling an op that only some of a graph's gradients need"
 
 
 def _frames() -> Iterator[FrameType]:
@@ -21,8 +22,8 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _nodes_behind(output: torch.Tensor) -> set[Any]:
-    found, queue = set(), [output.grad_fn]
+def _nodes_behind(start: Any) -> set[Any]:
+    found, queue = set(), [start]
     while queue:
         if (node := queue.pop()) is not None and node not in found:
             found.add(node)
@@ -31,8 +32,10 @@ def _nodes_behind(output: torch.Tensor) -> set[Any]:
 
 
 @needed_for(_SKIPPING)
-def outputs_that_need_this(tracer: Any) -> list[bool]:
-    """While a backward pass is traced: which of its outputs lead to the node that is running."""
+def ends_of_this(tracer: Any) -> tuple[list[bool], list[bool]]:
+    """While a backward pass is traced: which of the graph's outputs lead to the node that is
+    running, and which of its inputs that node leads to.
+    """
     node = _C._current_autograd_node()
     if node is not None and not hasattr(tracer, "ncclink_behind"):
         grad = inspect.unwrap(torch.autograd.grad).__code__
@@ -41,9 +44,23 @@ def outputs_that_need_this(tracer: Any) -> list[bool]:
         tangents = [each for each in tracer.graph.nodes if each.name.startswith("tangents_")]
         outputs = calls[-1]["outputs"] if calls else ()
         if not tangents or len(outputs) != len(tangents) or calls[-1]["grad_outputs"] is None:
-            return []
-        tracer.ncclink_behind = [_nodes_behind(each) for each in outputs]
-    return [] if node is None else [node in each for each in tracer.ncclink_behind]
+            return [], []
+        tracer.ncclink_behind = [_nodes_behind(each.grad_fn) for each in outputs]
+        edges = map(torch.autograd.graph.get_gradient_edge, calls[-1]["inputs"])
+        tracer.ncclink_inputs = [edge.node for edge in edges]
+    if node is None:
+        return [], []
+    reached = _nodes_behind(node)
+    outputs = [node in each for each in tracer.ncclink_behind]
+    return outputs, [each in reached for each in tracer.ncclink_inputs]
+
+
+def _is_wanted(node: Any) -> bool:
+    """Whether the running backward pass asks for a gradient that this node leads to."""
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # for a leaf that `autograd.grad` was asked for
+        return True
 
 
 @needed_for(_SKIPPING)
@@ -76,7 +93,12 @@ def watch_gradients() -> None:
 
 
 @needed_for(_SKIPPING)
-def is_any_used(outputs: list[bool]) -> bool:
-    """From inside its backward pass."""
-    used = getattr(_C._current_autograd_node(), "ncclink_used", ())
-    return len(used) != len(outputs) or any(map(min, used, outputs))
+def is_needed(outputs: list[bool], inputs: Sequence[bool]) -> bool:
+    """From inside its backward pass: whether eager code would run a node with these ends."""
+    ctx = _C._current_autograd_node()
+    if (used := getattr(ctx, "ncclink_used", None)) is None:
+        return True
+    if len(used) == len(outputs) and not any(map(min, used, outputs)):
+        return False
+    nodes = [node for node, _ in ctx.next_functions if node is not None]
+    return len(nodes) != len(inputs) or any(map(_is_wanted, itertools.compress(nodes, inputs)))

@@ -10,6 +10,7 @@ import importlib.machinery
 import multiprocessing
 import re
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -162,7 +163,11 @@ def features():
         assert ncclink.refs.of_module(net)["0.bias"].local_value() is net[0].bias
 
     def update():
-        ncclink.refs.fetch(comm, ncclink.refs.share(comm, ncclink.refs.Ref(x)), torch.empty_like(x))
+        shared, into = ncclink.refs.share(comm, ncclink.refs.Ref(x)), torch.zeros(2)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert ncclink.refs.fetch(comm, shared, into).tolist() == [1, 1]
+        if caught:
+            raise caught[0].message
 
     def unbox():
         assert ncclink.ops.unbox(dist.group.WORLD.boxed()) is dist.group.WORLD

@@ -20,7 +20,7 @@ cdef object hooks_in_force = derivatives.hooks_in_force
 
 cdef object nothing_of(x):
     """An empty tensor that depends on `x`."""
-    return x.unsqueeze(0)[:0].flatten().clone()
+    return x.unsqueeze(0)[:0].reshape(0).clone()
 
 
 def _forward(ctx: Any, x: Any, tuple facts not None) -> Any:

@@ -2,13 +2,14 @@
 
 import ctypes
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 
 from ..._base._adapters import EXTRA_STATE
 from ..._base._errors import LibraryError
-from . import needed_for
+from . import changed, needed_for
 
 _C: Any = torch._C
 _GETTERS = (
@@ -143,7 +144,10 @@ def wrapped_name(module: Any) -> str | None:
     return next((name for name in _WRAPPED if name in children), None)
 
 
-@needed_for("updating tensors in place")
 def drop_parametrized_values() -> None:
-    """What `parametrize.cached()` has computed."""
-    torch.nn.utils.parametrize._cache.clear()
+    """What `parametrize.cached()` has computed. An error here would leave the peers mid-call."""
+    try:
+        torch.nn.utils.parametrize._cache.clear()
+    except AttributeError as error:
+        problem = changed("updating weights inside parametrize.cached()", error)
+        warnings.warn(str(problem), RuntimeWarning, stacklevel=1)

@@ -20,6 +20,7 @@ typedef struct Block { struct Block *next; char *start; size_t size; int device;
 /* Tests read and write these. */
 int standin_compute_major = 9;
 long standin_events_created, standin_events_recorded, standin_stream_waits, standin_forbidden_in_capture;
+void *standin_latest_copy_stream;
 _Atomic int standin_open_devices = -1; /* a bit for each device that has a context */
 
 static _Atomic long epoch = 1; /* what stalled in an earlier epoch has completed */
@@ -211,8 +212,11 @@ int cudaMemGetInfo(size_t *unused, size_t *total) { return *unused = *total = 1u
 int cudaMemcpy(void *to, const void *from, size_t size) { return memmove(to, from, size), OK; }
 int cudaMemset(void *to, int value, size_t size) { return memset(to, value, size), OK; }
 SAME_AS(cudaMemcpyAsync, cudaMemcpy)
-SAME_AS(cuMemcpyAsync, cudaMemcpy)
 SAME_AS(cudaMemsetAsync, cudaMemset)
+
+int cuMemcpyAsync(void *to, const void *from, size_t size, Stream *stream) {
+    return standin_latest_copy_stream = stream, cudaMemcpy(to, from, size);
+}
 
 int cudaStreamSynchronize(Stream *stream) {
     while (cudaStreamQuery(stream) == NOT_READY) usleep(1000);

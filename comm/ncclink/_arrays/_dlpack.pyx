@@ -61,9 +61,11 @@ cdef struct StableGetters:  # torch's, in the order of `Shortcuts.getters`
 
 cdef enum:  # fixed by torch's stable interface
     TORCH_STRIDED = 0
+    TORCH_CPU = 0
     TORCH_CUDA = 1
     TORCH_TYPES = 64
 
+cdef size_t KEPT_SHAPES = 251
 # A view of no memory has its offset for an address. No offset is this large, and real memory
 # seldom lies below it, so the test that tells them apart is seldom paid for.
 cdef size_t LARGEST_OFFSET = (<size_t>1) << 40
@@ -99,6 +101,7 @@ cdef class TensorKind(ArrayKind):
     cdef object is_grad_enabled
     cdef object latest_stream, latest_recordable
     cdef int latest_device
+    cdef list shapes
     cdef object storage_of, record_stream  # a look-up on each tensor would cost a tenth of a call
     # Optional shortcuts past torch's Python layer, where `is_neg` alone costs a third of a call.
     cdef size_t member_offset
@@ -120,7 +123,7 @@ cdef class TensorKind(ArrayKind):
             self.api = self.api.previous
         if self.api == NULL or self.api.describe == NULL:
             raise TypeError(f"{tensor_type} offers no version 1 of DLPack's exchange API")
-        self.is_grad_enabled = is_grad_enabled
+        self.is_grad_enabled, self.shapes = is_grad_enabled, [()] * KEPT_SHAPES
         self.storage_of, self.record_stream = tensor_type.untyped_storage, tensor_type.record_stream
         if shortcuts is not None:
             self.member_offset, self.ordinary_type = shortcuts.member_offset, tensor_type
@@ -140,14 +143,14 @@ cdef class TensorKind(ArrayKind):
         return <void**>(<char*><PyObject*>x + self.member_offset)
 
     cdef inline bint read_ordinary(self, void* tensor, Array* array) noexcept:
-        """A contiguous CUDA tensor of a type seen before, in a third of the exchange API's time."""
+        """A contiguous tensor of a type seen before, in a third of the exchange API's time."""
         cdef StableGetters* get = &self.get
         cdef int32_t layout, device_type, index, code
         cdef int64_t size, axes
         cdef int64_t* shape
         cdef c_bool is_contiguous = False
         if (
-            get.device_type(tensor, &device_type) or device_type != TORCH_CUDA
+            get.device_type(tensor, &device_type) or not TORCH_CPU <= device_type <= TORCH_CUDA
             or get.layout(tensor, &layout) or layout != TORCH_STRIDED
             or get.dtype(tensor, &code) or not 0 <= code < TORCH_TYPES or self.types[code] == NULL
             or get.is_contiguous(tensor, &is_contiguous) or not is_contiguous
@@ -156,7 +159,8 @@ cdef class TensorKind(ArrayKind):
         ):
             return False
         array.size, array.dtype, array.rows = size, self.types[code], shape[0] if axes else 0
-        array.device, array.flaw, array.read_only = index, SOUND, False
+        array.device = index if device_type == TORCH_CUDA else HOST
+        array.flaw, array.read_only = SOUND, False
         return True
 
     cdef int read_any(self, x, Array* array) except -1:
@@ -168,7 +172,7 @@ cdef class TensorKind(ArrayKind):
             reason = str(error).partition("\n")[0]
             raise Unreadable(f"has no plain memory ({reason}); pass a dense CUDA tensor") from None
         convert(&tensor, array)
-        if self.member_offset and array.device != HOST:
+        if self.member_offset:
             if self.get.dtype(self.member(x), &code) == 0 and 0 <= code < TORCH_TYPES:
                 self.types[code] = array.dtype
         return 0
@@ -227,6 +231,26 @@ cdef class TensorKind(ArrayKind):
         elif self.version_counter(self.member(x))[0] != NULL:  # an inference tensor has none
             self.bump_version(self.member(x))
         return 0
+
+    cdef tuple shape_of(self, x):
+        cdef int64_t axes, axis
+        cdef int64_t* sizes
+        cdef void* tensor = self.member(x)
+        if type(x) is not self.ordinary_type or (
+            self.get.dim(tensor, &axes) or self.get.sizes(tensor, &sizes)
+        ):
+            return self.shape(x)
+        # A model has few shapes, and a new tuple for each tensor costs as much as reading it.
+        cdef size_t place = 0
+        for axis in range(axes):
+            place = (2 * place + sizes[axis]) % KEPT_SHAPES
+        cdef tuple shape = self.shapes[place]
+        cdef bint is_same = len(shape) == axes
+        for axis in range(axes):
+            is_same = is_same and sizes[axis] == <int64_t>shape[axis]
+        if not is_same:
+            shape = self.shapes[place] = tuple([sizes[axis] for axis in range(axes)])
+        return shape
 
     def recordable(self, stream: object, pointer: int, device: int) -> object:
         """The stream in the form that `record_stream` takes, or None."""

@@ -33,3 +33,4 @@ cdef class ArrayKind:
     cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1
     cdef object keeper(self, x, bint is_put_off)
     cdef int note_written(self, x) except -1
+    cdef tuple shape_of(self, x)

@@ -45,6 +45,9 @@ cdef class ArrayKind:
     cdef int note_written(self, x) except -1:
         return 0
 
+    cdef tuple shape_of(self, x):
+        return self.shape(x)
+
     def current_stream(self, x: Any, device: int) -> int | None:
         return None
 

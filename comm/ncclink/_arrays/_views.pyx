@@ -4,14 +4,17 @@ cimport cython
 
 from .._bindings._call cimport DType
 from ._dtypes cimport from_name
-from ._kind cimport HOST, NO_MEMORY, ON_STREAM, SOUND, Array, ArrayKind
+from ._kind cimport HOST, NO_MEMORY, ON_STREAM, SOUND, Array
 from ._reading cimport INPUT, kind_of, read_array
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from sys import intern
 
+from .._bindings import _linker, _nccl
 from ._kind import Unreadable
 
-cdef dict dtype_names = {}
+cdef const DType* latest_dtype
+cdef str latest_name
 
 
 def item_size(str dtype) -> int:
@@ -26,26 +29,18 @@ def item_size(str dtype) -> int:
 cdef class View:
     """Raises TypeError for what is no array, and `Unreadable` for one that cannot be moved."""
 
-    cdef Array described
-    cdef readonly object array
-    cdef readonly ArrayKind kind
-    cdef readonly str dtype
-    cdef readonly tuple shape
-    cdef readonly size_t pointer, size, item_size  # the sizes are in bytes
-    cdef readonly int device
-    cdef readonly bint on_host, is_plain, has_memory, read_only
-
     def __cinit__(self, x: object) -> None:
+        global latest_dtype, latest_name
         cdef Array* array = &self.described
         self.array, self.kind = x, kind_of("view", "x", x)
         self.kind.read(x, array)
         array.is_written = False
         if array.dtype == NULL:
             raise Unreadable(f"has the type {self.kind.type_name(x)}, which NCCL cannot carry")
-        self.dtype = dtype_names.get(<size_t>array.dtype)
-        if self.dtype is None:
-            self.dtype = dtype_names[<size_t>array.dtype] = array.dtype.name.decode()
-        self.shape = self.kind.shape(x)
+        if array.dtype != latest_dtype:
+            latest_dtype, latest_name = array.dtype, intern(array.dtype.name.decode())
+        self.dtype = latest_name
+        self.shape = self.kind.shape_of(x)
         self.pointer, self.item_size = <size_t>array.data, array.dtype.itemsize
         self.size = array.size * self.item_size
         self.device, self.on_host = array.device, array.device == HOST
@@ -60,14 +55,53 @@ cdef class View:
         return stream
 
 
-def layouts(views: Iterable[View]) -> list[object]:
+cpdef View usable_view(x: object, int device):
+    """Raises TypeError for what is no array, and `Unreadable` for one that cannot be moved."""
+    cdef View view = View.__new__(View, x)
+    if not view.has_memory:
+        raise Unreadable(
+            f"({type(x).__name__}) holds no memory of its own; ncclink.weights moves DTensors, and "
+            "any other such tensor must be made a plain one"
+        )
+    if not view.on_host:
+        if view.device >= 0 and view.device != device:
+            raise Unreadable(f"is on device {view.device}, but the communicator on {device}")
+        if view.size and _nccl.is_host() and not _linker.is_readable(view.pointer):
+            raise Unreadable("is in device memory, which the host library cannot use")
+    if not view.is_plain and view.kind.library is None:
+        raise Unreadable("is not contiguous; only torch, CuPy and NumPy arrays may be strided")
+    return view
+
+
+def usable_views(arrays: Iterable[object], int device) -> list[View]:
+    return [usable_view(x, device) for x in arrays]
+
+
+def note_overwritten(views: Iterable[View]) -> None:
+    """So that no library goes on with what it had made from the old values."""
+    cdef View view
+    cdef set kinds = set()
+    for view in views:
+        view.kind.note_written(view.array)
+        kinds.add(view.kind)
+    for kind in kinds:
+        kind.drop_caches()
+
+
+def layouts(views: Collection[View]) -> list[object]:
     """Equal for as long as the arrays have the same form, in the same memory."""
     cdef View view
-    cdef list found = []
+    cdef bytearray numbers = bytearray(len(views) * 4 * sizeof(size_t))
+    cdef size_t* at = <size_t*><char*>numbers
+    cdef list found = [numbers]
     for view in views:
-        found += (view.pointer, view.dtype, view.shape, view.kind, view.device, view.read_only)
+        at[0], at[1] = view.pointer, <size_t>view.described.dtype
+        at[2], at[3] = view.device, 2 * view.described.flaw + view.read_only
+        at += 4
+        found.append(view.kind)
+        found.append(view.shape)
         if not view.is_plain:
-            found += (<int>view.described.flaw, view.kind.strides(view.array))
+            found.append(view.kind.strides(view.array))
     return found
 
 

@@ -38,15 +38,6 @@ cdef size_t address_of(memory) except? 0:
 cdef class Channel:
     """A context manager that holds the handle's lock, so that its calls stay together."""
 
-    cdef Handle handle
-    cdef str caller
-    cdef object deadline, scratch, side_scratch, buffer
-    cdef size_t stream, capacity
-    cdef double usual_timeout
-    cdef readonly size_t bucket
-    cdef readonly bint on_gpu
-    cdef public object host_memory  # the caller may keep it for the next channel
-
     def __init__(
         self, Handle handle not None, str caller, host_memory: object = None,
         seconds: float | None = None,
@@ -107,12 +98,12 @@ cdef class Channel:
             self.side_scratch = self.handle.gpu.take_scratch()
         return self.side_scratch[0]
 
-    def stage(self, size_t target, size_t source, size_t size) -> None:
+    cdef int stage(self, size_t target, size_t source, size_t size) except -1:
         """A `copy` that runs beside the calls. Only `wait` orders the two."""
         if self.on_gpu:
-            self.handle.gpu.copy(target, source, size, self.side_stream())
-        else:
-            memmove(<void*>target, <void*>source, size)
+            return self.handle.gpu.copy(target, source, size, self.side_stream())
+        memmove(<void*>target, <void*>source, size)
+        return 0
 
     def follow(self, stream: int | None) -> None:
         """Puts later staging after what `stream` holds now."""

@@ -6,33 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._arrays._kind import Unreadable
-from .._arrays._views import View
+from .._arrays._views import View, usable_view
 from .._base import _adapters
-from .._bindings import _linker, _nccl
 from ._schedule import Index
 from ._spec import Spec
 
 _MOST_TRIES = 100_000  # the layouts that programs make take a few
-
-
-def usable_view(x: object, device: int) -> View:
-    """Raises TypeError for what is no array, and `Unreadable` for one that cannot be moved."""
-    view = View(x)
-    if view.is_plain and view.on_host and view.has_memory:
-        return view
-    if not view.has_memory:
-        raise Unreadable(
-            f"({type(x).__name__}) holds no memory of its own; ncclink.weights moves DTensors, and "
-            "any other such tensor must be made a plain one"
-        )
-    if not view.on_host:
-        if view.device >= 0 and view.device != device:
-            raise Unreadable(f"is on device {view.device}, but the communicator on {device}")
-        if view.size and _nccl.is_host() and not _linker.is_readable(view.pointer):
-            raise Unreadable("is in device memory, which the host library cannot use")
-    if not view.is_plain and view.kind.library is None:
-        raise Unreadable("is not contiguous; only torch, CuPy and NumPy arrays may be strided")
-    return view
 
 
 def new_view(spec: Spec, device: int) -> View:
@@ -47,14 +26,6 @@ def new_view(spec: Spec, device: int) -> View:
             f"is a {spec.library} array, which cannot be made here ({error}); pass into="
         ) from error
     return usable_view(array, device)
-
-
-def note_overwritten(views: Iterable[View]) -> None:
-    """So that no library goes on with what it had made from the old values."""
-    listed = list(views)
-    for kind in {view.kind for view in listed}:
-        kind.note_overwritten([view.array for view in listed if view.kind is kind])
-        kind.drop_caches()
 
 
 def place_of(view: View) -> object:

@@ -15,11 +15,12 @@ from .._base import _adapters
 from .._bindings._tables import COLLECTIVES
 from .._calls._channel import Channel
 from ._memory import boxes
+from ._packing import copy_parts
 from ._schedule import EVERYONE, Message, Part, Schedule
 
 _BROADCAST, _SEND, _RECV = (COLLECTIVES[name].code for name in ("broadcast", "send", "recv"))
 _MOST_AHEAD = 64  # CUDA's queue is finite, and a launch into a full one waits with no limit
-Views = Mapping[Any, View]
+Views = Mapping[Any, View] | list[View]  # by slot
 
 
 class Transfer:
@@ -33,6 +34,18 @@ class Transfer:
         self._largest_staged = max([0, *sizes, *(part.size for part, _ in self._copies)])
         self.size = sum(each.size for each in self._messages)
         self.size += sum(part.size for part, _ in self._copies)
+
+    def renumber(self, sources: Mapping[Any, int], targets: Mapping[Any, int]) -> None:
+        """Gives each slot its place in a list, where it is found sooner than in a dict."""
+
+        def placed(part: Part, is_source: bool) -> Part:
+            return part._replace(slot=(sources if is_source else targets)[part.slot])
+
+        for message in self._messages:
+            message.parts[:] = [
+                placed(each, message.sender == self._rank) for each in message.parts
+            ]
+        self._copies = [(placed(out, True), placed(back, False)) for out, back in self._copies]
 
     def prepare(self, channel: Channel, sources: Views, targets: Views) -> bool:
         """Moves nothing. Returns whether this rank needs large arrays to come in pieces."""
@@ -56,7 +69,10 @@ class Transfer:
         """`report` is told the size of each message, once it has left or arrived."""
         streams = set()
         if channel.on_gpu:
-            streams = {view.own_stream() for views in (sources, targets) for view in views.values()}
+            both = (
+                each if isinstance(each, list) else each.values() for each in (sources, targets)
+            )
+            streams = {view.own_stream() for view in itertools.chain(*both)}
         for stream in streams:
             channel.follow(stream)
         channel.wait()
@@ -135,21 +151,7 @@ class Transfer:
     def _copy(
         self, channel: Channel, views: Views, parts: list[Part], address: int, packs: bool
     ) -> None:
-        """Copies the parts to or from consecutive bytes at `address`."""
-        stage, on_gpu = channel.stage, channel.on_gpu
-        for part in parts:
-            slot, dtype, size, start, _, offset = part
-            view = views[slot]
-            if offset is None or not view.is_plain or view.dtype != dtype:
-                self._rearrange(channel, view, part, address, packs)
-            else:
-                if on_gpu and view.on_host:
-                    channel.wait()
-                if packs:
-                    stage(address, view.pointer + offset + start, size)
-                else:
-                    stage(view.pointer + offset + start, address, size)
-            address += size
+        copy_parts(channel, views, parts, address, packs, self._rearrange)
 
     def _rearrange(
         self, channel: Channel, view: View, part: Part, address: int, packs: bool

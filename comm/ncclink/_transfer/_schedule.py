@@ -6,11 +6,12 @@ although no rank knows more than its own. NCCL's groups could: it orders a group
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 EVERYONE = -1  # as a receiver
 _LARGEST_PACKED = 256 << 10  # above this, the two copies cost more than a call of its own
+_MOST_PACKED = 64  # so that the receiver unpacks while the sender packs, and both in their caches
 _LARGEST_ITEM = 16  # a piece of an array must hold whole elements
 Index = tuple[int | slice, ...]
 
@@ -18,7 +19,7 @@ Index = tuple[int | slice, ...]
 class Part(NamedTuple):
     """`size` bytes, from `start`, of `array[index]` in C order, once it is converted to `dtype`."""
 
-    slot: Hashable  # names the array
+    slot: Any  # names the array
     dtype: str
     size: int
     start: int = 0
@@ -61,7 +62,7 @@ class Schedule:
             if part.size > largest:
                 yield Message(sender, receiver, [part], part.size, False)
                 continue
-            if used + part.size > self.half_bucket:
+            if used + part.size > self.half_bucket or len(batch) == _MOST_PACKED:
                 yield Message(sender, receiver, batch, used, True)
                 batch, used = [], 0
             batch.append(part)

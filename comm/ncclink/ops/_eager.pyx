@@ -15,7 +15,7 @@ import torch
 
 from ..torch._compat import dispatcher
 from . import _names
-from ._linking import link
+from ._linking import link_unobserved
 
 
 cdef extern from "Python.h":
@@ -36,7 +36,7 @@ if (found := dispatcher.find_bypass()) is not None:
 
 
 cdef inline Tensor handle_of(x) noexcept:
-    return <char*><void*>x + member_offset
+    return <Tensor>(<char*><void*>x + member_offset)
 
 
 cdef bint is_plain(x) except -1:
@@ -104,7 +104,7 @@ cdef class Kernel:
         cdef Transpose transpose = Transpose.__new__(Transpose)
         transpose.kernel, transpose.others, transpose.shape = self, others, x.shape
         entry = entries.get(others[0])
-        return link(x, y, y, transpose, None, None if entry is None else entry.group())
+        return link_unobserved(x, y, transpose, None if entry is None else entry.group())
 
 
 @cython.final

@@ -16,6 +16,7 @@ from ..torch._compat import derivatives
 Linear: TypeAlias = Callable[[Tensor], Tensor]
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object hooks_in_force = derivatives.hooks_in_force
+cdef dict blanks = {}  # an empty tensor on each device
 
 
 cdef object nothing_of(x):
@@ -62,6 +63,19 @@ def link(
     if again is not None and derivatives.is_in_transform():
         with derivatives.single_level():
             return apply(x, facts)[0]
+    return record(x, facts)
+
+
+def link_unobserved(x: Tensor, y: Tensor, transpose: Linear, holder: object) -> Tensor:
+    """Where nothing traces or transforms, the anchor need not come through the dispatcher."""
+    blank = blanks.get(y.device)
+    if blank is None:
+        with torch.inference_mode(False):
+            blank = blanks[y.device] = torch.empty(0, dtype=torch.float32, device=y.device)
+    return record(x, ((y, blank.data), (transpose, None, holder)))
+
+
+cdef object record(x, tuple facts):
     if hooks_in_force(True) is None:
         return apply(x, facts)[0]
     # A checkpoint would otherwise recompute as far as each op, only to get its anchor.

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
-from .._arrays._views import View
+from .._arrays._views import View, note_overwritten
 from .._base._arguments import integer
 from .._base._errors import Error
 from .._base._waiting import Timeout
 from .._calls._channel import DEFAULT_BUCKET, Channel
 from .._communicator import Communicator, open_handle
 from .._transfer._meeting import Meeting, abridged
-from .._transfer._memory import note_overwritten
 from .._transfer._moving import Transfer, Views
+from .._transfer._packing import picked
 from .._transfer._schedule import EVERYONE, Part, Schedule
 from ._destinations import Destinations
 from ._repeating import Arrays, Repeatable, places_among
@@ -82,7 +82,11 @@ def _explain_disagreement(meeting: Meeting, request: _Request, size: int) -> Exc
 
 
 def _schedule(
-    comm: Communicator, request: _Request, values: Values, views: Views, copies: list[str]
+    comm: Communicator,
+    request: _Request,
+    values: Values,
+    views: Mapping[Any, View],
+    copies: list[str],
 ) -> Schedule:
     """An array's slot is its identity, and that of a copy of one is its number."""
     schedule = Schedule(request.bucket_bytes)
@@ -112,7 +116,9 @@ class _Fetch:
         into = self._into if self._comm.rank in request.receivers else None
         return Arrays(owned, request.form, into, self._comm.device)
 
-    def _move(self, transfer: Transfer | None, sources: Views, targets: Views) -> None:
+    def _move(
+        self, transfer: Transfer | None, sources: Views, targets: Views, written: Iterable[View]
+    ) -> None:
         meeting, needs_pieces = self._meeting, False
         if transfer is not None:
             with meeting.problems.collected("fetch"):
@@ -124,7 +130,7 @@ class _Fetch:
             try:
                 transfer.run(self._channel, sources, targets, heard.any_flag)
             finally:
-                note_overwritten(targets.values())
+                note_overwritten(written)
 
     def repeat(self, request: _Request | None) -> dict[Name, Any] | None:
         """Returns the results, or None unless every rank is doing what it did last."""
@@ -136,11 +142,9 @@ class _Fetch:
                 terms = latest.terms if arrays.form == latest.form else None
         if not self._meeting.hold(terms).agreed or terms is None or latest is None:
             return None
-        views, values = arrays.views, arrays.arrays
-        sources = {slot: views[place] for slot, place in latest.sources.items()}
-        targets = {slot: views[place] for slot, place in latest.targets.items()}
-        self._move(latest.transfer, sources, targets)
-        return {name: values[place] for name, place in latest.results.items()}
+        views = arrays.views
+        self._move(latest.transfer, views, views, map(views.__getitem__, latest.written))
+        return picked(latest.results, arrays.arrays)
 
     def afresh(self, request: _Request) -> dict[Name, Any]:
         comm, meeting, into = self._comm, self._meeting, self._into
@@ -169,7 +173,7 @@ class _Fetch:
             targets = chosen.views | dict(enumerate(view for _, view in chosen.copies))
             if not meeting.problems.lines:
                 transfer = Transfer(schedule, comm.rank, comm.size)
-        self._move(transfer, sources, targets)
+        self._move(transfer, sources, targets, targets.values())
 
         chosen.set_extra_states(request.identities)
         if chosen.results and request.form != "one" and isinstance(into, MutableMapping | list):
@@ -180,9 +184,11 @@ class _Fetch:
             held = [entry.held for entry in request.entries.values() if entry.held is not None]
             with contextlib.suppress(KeyError):
                 arrays = self._read_arrays(request, held)
-                places = places_among(arrays, sources, targets, chosen.results)
+                read, written, results = places_among(arrays, sources, targets, chosen.results)
+                transfer.renumber(read, written)
+                form, places = arrays.form, [*written.values()]
                 self._shared.latest = Repeatable(
-                    heard.digest, request.arguments, held, arrays.form, *places, transfer
+                    heard.digest, request.arguments, held, form, places, results, transfer
                 )
         return chosen.results
 

@@ -4,8 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._arrays._views import View, layouts
-from .._transfer._memory import usable_view
+from .._arrays._views import View, layouts, usable_views
 from .._transfer._moving import Transfer
 from ._destinations import given_by_name
 from ._ref import Ref
@@ -16,11 +15,11 @@ class Arrays:
     """The values that one rank owns, and its destinations, as they are now."""
 
     def __init__(self, owned: list[Ref], form: str, into: object, device: int) -> None:
-        self.arrays = [ref.local_value() for ref in owned]
+        self.arrays = [ref.local_value() if ref._source else ref._value for ref in owned]
         given = {} if into is None else given_by_name(form, into)
         is_own = len(given) == len(owned) and all(map(operator.is_, given.values(), self.arrays))
         self.arrays += [] if is_own else given.values()
-        self.views = [usable_view(x, device) for x in self.arrays]
+        self.views = usable_views(self.arrays, device)
         self.form = into is None, list(given), is_own, layouts(self.views)
 
 
@@ -31,10 +30,9 @@ class Repeatable(NamedTuple):
     arguments: object
     owned: list[Ref]
     form: object
-    sources: dict[Any, int]
-    targets: dict[Any, int]
+    written: list[int]
     results: dict[Name, int]
-    transfer: Transfer
+    transfer: Transfer  # whose slots are such places
 
 
 def places_among(

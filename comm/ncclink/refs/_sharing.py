@@ -46,6 +46,8 @@ def by_name(refs: object) -> tuple[str, dict[Name, Ref]]:
         form, named = "list", dict(enumerate(refs))
     else:
         raise TypeError(f"refs must be a Ref, or a list or dict of them, not {show(refs)}")
+    if {*map(type, named)} <= {str, int} and {*map(type, named.values())} <= {Ref}:
+        return form, named
     for name, ref in named.items():
         if type(name) is not str and type(name) is not int:
             raise TypeError(f"a key of refs must be a str or an int, not {show(name)}")

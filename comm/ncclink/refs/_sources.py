@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._arrays._kind import Unreadable
-from .._arrays._views import View
+from .._arrays._views import View, usable_view
 from .._communicator import Communicator
 from .._transfer import _plain
 from .._transfer._meeting import Budget, Problems
-from .._transfer._memory import place_of, usable_view
+from .._transfer._memory import place_of
 from .._transfer._spec import Spec, facts_of, read_spec
 from ._sharing import Entry, Name
 

@@ -1,14 +1,14 @@
 """Reads a rank's arrays, and describes them."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from .._arrays._kind import Unreadable
-from .._arrays._views import View, layouts
+from .._arrays._views import View, layouts, usable_view, usable_views
 from .._base import _adapters
 from .._base._arguments import show
 from .._transfer._meeting import Problems
-from .._transfer._memory import usable_view
 from .._transfer._spec import Spec
 from ._boxes import Box, count, whole
 from ._descriptions import Held
@@ -30,9 +30,13 @@ class Holdings:
         self.buffers: Collection[str] = ()
 
     def add(self, named: Mapping[str, Any]) -> None:
-        examples = dict(zip(map(type, named.values()), named.values(), strict=True))
-        sharded = {cls for cls, x in examples.items() if _adapters.ask("is_sharded", x)}
-        views, device = self.views, self._device
+        values, views, device = [*named.values()], self.views, self._device
+        examples = (next(x for x in values if type(x) is cls) for cls in {*map(type, values)})
+        sharded = {type(x) for x in examples if _adapters.ask("is_sharded", x)}
+        if not sharded:
+            with contextlib.suppress(Unreadable, TypeError, ValueError):  # which the loop names
+                views.update(zip(named, usable_views(values, device), strict=True))
+                return
         for name, x in named.items():
             try:
                 if sharded and type(x) in sharded:

@@ -16,23 +16,20 @@ from tests.support.usage import peak_growth
 @on_ranks(2, (HOST,))
 def test_wrappers_extra_state_and_cached_casts_do_not_leave_old_values(comm):
     import torch
-    import torch.distributed as dist
 
-    from tests.support.models import WRAPPERS, Scaled, model_with_a_layer_called_module
+    from tests.support.models import (
+        Scaled,
+        model_with_a_layer_called_module,
+        wrapped_on_either_rank,
+    )
 
-    dist.init_process_group("gloo")
-    alone = [dist.new_group([rank]) for rank in range(2)][comm.rank]
     wanted, x = model_with_a_layer_called_module(0), torch.ones(2)
-    for wrap in WRAPPERS:
-        for wrapped in range(2):
-            bare = model_with_a_layer_called_module(comm.rank)
-            model = wrap(bare, alone) if comm.rank == wrapped else bare
-            assert list(refs.of_module(model)) == [name for name, _ in model.named_parameters()]
-            with torch.autocast("cpu"):
-                bare(x)
-                refs.fetch(comm, refs.share(comm, refs.of_module(model)), into=model)
-                assert torch.equal(bare(x), wanted(x))
-    dist.destroy_process_group()
+    for model, bare in wrapped_on_either_rank(comm.rank):
+        assert list(refs.of_module(model)) == [name for name, _ in model.named_parameters()]
+        with torch.autocast("cpu"):
+            bare(x)
+            refs.fetch(comm, refs.share(comm, refs.of_module(model)), into=model)
+            assert torch.equal(bare(x), wanted(x))
 
     model = Scaled(1, torch.tensor(1.0)) if comm.rank else Scaled(3, torch.tensor(1.0))
     named = refs.share(comm, refs.of_module(model))

@@ -35,9 +35,20 @@ def _checkpointed(model, _group):
     return model
 
 
-WRAPPERS = [
+_WRAPPERS = [
     lambda model, _group: torch.compile(model, backend="eager"),
     lambda model, group: DistributedDataParallel(model, process_group=group),
     _checkpointed,
-    lambda model, group: WRAPPERS[0](WRAPPERS[1](_checkpointed(model, group), group), group),
+    lambda model, group: _WRAPPERS[0](_WRAPPERS[1](_checkpointed(model, group), group), group),
 ]
+
+
+def wrapped_on_either_rank(rank):
+    """This rank's model and its bare form, with each wrapper on each of two ranks in turn."""
+    torch.distributed.init_process_group("gloo")
+    alone = [torch.distributed.new_group([each]) for each in range(2)][rank]
+    for wrap in _WRAPPERS:
+        for wrapped in range(2):
+            bare = model_with_a_layer_called_module(rank)
+            yield wrap(bare, alone) if rank == wrapped else bare, bare
+    torch.distributed.destroy_process_group()

@@ -164,20 +164,18 @@ def test_tied_destinations_take_one_name_or_equal_values_from_anywhere(comm):
 @on_ranks(2, (HOST,))
 def test_a_module_gives_its_state_without_its_wrappers_and_nothing_stale_is_used(comm):
     import torch
-    import torch.distributed as dist
 
-    from tests.support.models import WRAPPERS, Scaled, model_with_a_layer_called_module
+    from tests.support.models import (
+        Scaled,
+        model_with_a_layer_called_module,
+        wrapped_on_either_rank,
+    )
 
-    dist.init_process_group("gloo")
-    alone = [dist.new_group([rank]) for rank in range(2)][comm.rank]
     wanted, x = model_with_a_layer_called_module(0), torch.ones(2)
-    for wrap in WRAPPERS:
-        for wrapped in range(2):
-            bare = model_with_a_layer_called_module(comm.rank)
-            model = wrap(bare, alone) if comm.rank == wrapped else bare
-            sync(comm, model, model)
-            assert torch.equal(bare(x), wanted(x))
-            assert list(sync(comm, model, None) or wanted.state_dict()) == list(wanted.state_dict())
+    for model, bare in wrapped_on_either_rank(comm.rank):
+        sync(comm, model, model)
+        assert torch.equal(bare(x), wanted(x))
+        assert list(sync(comm, model, None) or wanted.state_dict()) == list(wanted.state_dict())
 
     model = torch.nn.Sequential(Scaled(1, 1))
     for scale in (torch.tensor(2.0), torch.tensor([3.0, 4.0]), 5):
@@ -191,7 +189,6 @@ def test_a_module_gives_its_state_without_its_wrappers_and_nothing_stale_is_used
         model(x)
         sync(comm, wanted, model)
         assert comm.rank == 0 or torch.equal(model(x), wanted(x))
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("victim", [0, 2])

@@ -1,6 +1,7 @@
 """How a fetch uses NCCL and its streams."""
 
 import ctypes
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,27 +38,37 @@ def test_a_fetch_waits_for_the_arrays_stream_and_times_out_if_that_never_ends(co
 
 
 @on_ranks(2, (DISGUISED,))
-def test_one_half_of_the_bucket_is_packed_on_another_stream_while_the_other_travels(comm):
+def test_the_bucket_is_packed_on_another_stream_while_calls_run_but_never_under_one(comm):
     import torch
 
     from ncclink._transfer._moving import Transfer
 
-    # The host waits only for a new event, so while their number stays it has not waited.
-    events = ctypes.c_long.in_dll(ctypes.CDLL(None), "standin_events_recorded")
     stream = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "standin_latest_copy_stream")
-    moves, copies, move, copy = [(0, -1)], [], Transfer._move, Transfer._copy
+    running, copies, exchange, copy = set(), [], Transfer._exchange, Transfer._copy
 
-    def noted_copy(*call):
-        copy(*call)
-        address, events_then = moves[-1]
-        copies.append((stream.value, address != call[4] and events.value == events_then))
+    def watched_exchange(transfer, channel, *others):
+        """The stand-ins finish a call at once, where a GPU may run it until the next wait."""
+        watched = SimpleNamespace(real=channel, bucket=channel.bucket, on_gpu=channel.on_gpu)
+        watched.wait = lambda: (running.clear(), channel.wait())
+        watched.issue = lambda *call: (running.add(call[1]), channel.issue(*call))
+        exchange(transfer, watched, *others)
 
-    Transfer._move = lambda *call: (move(*call), moves.append((call[3], events.value)))
-    Transfer._copy = noted_copy
-    own = [torch.empty(1024, device="cuda") for _ in range(256)]
-    shared = refs.share(comm, [refs.Ref(x) for x in own])
-    stream_of_calls = stream.value  # on which their headers are copied
-    refs.fetch(comm, shared, own)
-    streams, overlapped = zip(*copies, strict=True)
-    assert stream_of_calls and stream_of_calls not in streams
-    assert overlapped == ((True, True, True, False) if comm.rank else (False, True, True, True))
+    def watched_copy(transfer, channel, views, parts, address, packs):
+        assert address not in running
+        copy(transfer, channel.real, views, parts, address, packs)
+        copies.append((stream.value, bool(running)))
+
+    def fetch(sizes):
+        own = [torch.empty(size, device="cuda") for size in sizes]
+        shared = refs.share(comm, [refs.Ref(x) for x in own])
+        stream_of_calls = stream.value  # on which their headers are copied
+        copies.clear()
+        refs.fetch(comm, shared, own)
+        streams, overlapped = zip(*copies, strict=True)
+        assert stream_of_calls and stream_of_calls not in streams
+        return overlapped
+
+    Transfer._exchange, Transfer._copy = watched_exchange, watched_copy
+    assert fetch([1024] * 256) == ((True, True, True, False) if comm.rank else (False, *[True] * 3))
+    for large in range(4):  # which go directly, between two that are packed
+        fetch([8] * 65 + [1 << 17] * large + [8] * 65)

@@ -84,6 +84,12 @@ COSTS = {
     "_buffers": "module",
     "_modules": "module",
     "_cache": "update",
+    "_composable_state": "fsdp [update]",
+    "_module_state_mapping": "fsdp [update]",
+    "_get_fsdp_state": "fsdp",
+    "_fsdp_param_groups": "[fsdp]",
+    "_fsdp_param_group": "[fsdp]",
+    "_module_info": "fsdp",
     "_type": "unbox",
     "_distributed_rpc": "rpc",
     "_get_current_rpc_agent": "rpc",
@@ -169,6 +175,13 @@ def features():
         if caught:
             raise caught[0].message
 
+    def fsdp():
+        from torch.distributed.fsdp import fully_shard
+
+        net = fully_shard(torch.nn.Linear(1, 1), mesh=dist.init_device_mesh("cpu", (1,)))
+        net.unshard()
+        assert len(importlib.import_module("ncclink.torch._compat.fsdp").gathered_parameters()) == 2
+
     def unbox():
         assert ncclink.ops.unbox(dist.group.WORLD.boxed()) is dist.group.WORLD
 
@@ -202,7 +215,7 @@ def features():
         assert ncclink.borrow(made).size == 1
 
     simple = (call, op, gradient, export, module, unbox, config, borrow, group, batch, rpc, backend)
-    return {each.__name__: each for each in (*simple, update, second, transform, real)} | {
+    return {each.__name__: each for each in (*simple, update, fsdp, second, transform, real)} | {
         "compile": compiled,
         "lend": lambda: exchange(ncclink.torch.as_process_group(comm)),
     }

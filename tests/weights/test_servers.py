@@ -44,8 +44,8 @@ def test_every_worker_of_every_server_gets_each_push(kind):
 
     client, server, *_ = ENGINES[kind]
     with server(2, KEY) as first, server(1, KEY) as second:
-        as_typed = [f" {first.url}/v1/\n", second.url.removeprefix("http://")]
-        with client(as_typed, api_key=f"{KEY}\n", timeout=30) as engines:
+        as_typed = [f" {first.url}/v1/\n", f"{second.url[7:]}/v1/chat/completions"]
+        with client(as_typed, api_key=f"Bearer {KEY}\n", timeout=30) as engines:
             engines.push(state(1))
             assert_serving([first, second], state(1))
             engines.push(iter(state(2).items()), np.float16, lambda name: name)
@@ -76,6 +76,8 @@ def test_a_refusal_or_silence_says_what_to_do_and_the_next_push_mends_it(kind):
     with server(1, KEY) as sound, server(2, KEY) as faulty:
         with client([sound.url, faulty.url], api_key=KEY, timeout=4) as engines:
             for route, fault, error, text, stays_paused in [
+                # A new client cannot know that the weights are whole.
+                (begin, (503, "busy"), ncclink.Error, "busy; generation may stay paused", True),
                 (begin, (400, f"no {KEY}!"), ncclink.Error, r"400: no \[the API key\]!$", False),
                 (update, (500, "no memory"), ncclink.Error, "no memory; .* stays paused", True),
                 (update, "hang", TimeoutError, f"4 s waiting for .*{faulty.url}.* restart", True),
@@ -88,6 +90,10 @@ def test_a_refusal_or_silence_says_what_to_do_and_the_next_push_mends_it(kind):
                 faulty.faults = {}
                 engines.push(state(2))
                 assert_serving([sound, faulty], state(2))
+            faulty.faults = dict.fromkeys(["resume", "continue_generation"], (500, "not now"))
+            with pytest.raises(ncclink.Error, match="not now; generation may stay paused"):
+                engines.push(state(1))
+            assert faulty.is_paused and not sound.is_paused
 
 
 @on_ranks(1, (HOST,))

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ncclink import weights
+from ncclink import refs, weights
 from tests.support.processes import GPU_TORCH, HOST, on_ranks
 
 TRAINERS = 4
@@ -112,16 +112,34 @@ def torchs_own_parallel_models_arrive(comm, sends):
         got = {n: getattr(x, "full_tensor", lambda x=x: x)() for n, x in model.state_dict().items()}
         torch.testing.assert_close(got, dict(make_model(seed).state_dict()), rtol=0, atol=0)
 
-    # FSDP keeps a gathered copy of its root's weights after a forward pass.
-    x = torch.ones(2, 6)
-    if sends:
-        return weights.send(comm, make_model(1))
-    model = fully_shard(make_model(2), mesh=line).eval()
+
+def what_fsdp_has_gathered_is_neither_kept_nor_written(comm, sends):
+    """It keeps its root's weights after a forward pass. One worker has nothing of the last bias."""
+    import torch
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    x, wanted = torch.ones(2, 6), make_model(1).eval()
+    model = wanted if sends else fully_shard(make_model(2), mesh=init_device_mesh("cpu", (2,)))
+    shards = model.eval().state_dict()
+
+    def sync(source, into):
+        weights.send(comm, source) if sends else weights.receive(comm, into)
+
     with torch.no_grad():
-        model(x)
-        weights.receive(comm, into=model)
-        assert torch.equal(model(x), make_model(1).eval()(x))
-    return None
+        for source, into in ((wanted, model), (make_model(3).eval(), shards)):
+            model(x)
+            sync(source, into)
+            assert sends or torch.equal(model(x), source(x))
+        source[3].bias.fill_(7)
+        sync({"bias": source[3].bias}, {"bias": shards["3.bias"]})
+        assert sends or torch.equal(model(x), source(x))
+
+    gathered = dict(model.named_parameters())
+    with pytest.raises(ValueError, match="FSDP has gathered"):
+        sync(gathered, gathered)
+    with pytest.raises(ValueError, match="FSDP has gathered"):
+        refs.fetch(comm, refs.share(comm, refs.of_module(model)), into=model)
 
 
 def other_placements_are_refused_by_name(comm, sends):
@@ -158,6 +176,7 @@ def test_four_trainers_and_two_workers(comm, tmp_path):
     sends = own_world(comm, tmp_path)
     random_layouts_arrive(comm, sends)
     torchs_own_parallel_models_arrive(comm, sends)
+    what_fsdp_has_gathered_is_neither_kept_nor_written(comm, sends)
     other_placements_are_refused_by_name(comm, sends)
     replicas_share_the_sending(comm, sends)
     dist.destroy_process_group()

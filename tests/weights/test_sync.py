@@ -57,7 +57,8 @@ def test_a_stream_may_reuse_its_memory_and_takes_little_extra_memory(comm):
     names = []
     with refused(comm, ValueError, "both be called 'x'"):
         sync(comm, stream(), None, rename=lambda _: "x")
-    assert not sync(comm, stream(), None, rename=lambda name: None)
+    with refused(comm, ValueError, "the source has no tensors"):
+        sync(comm, stream(), None, rename=lambda name: None)
     extra = peak_growth(run)
     assert len(names) == 60 * comm.rank
     assert extra < (16 + (8 if comm.rank else 16)) << 20
@@ -85,6 +86,17 @@ def test_the_plan_is_kept_until_something_changes(comm):
     assert [plans_made(sender=2), plans_made(sender=2)] == [1, 0]
     with refused(comm, ValueError, "'a' is float32"):
         plans_made(sender=2, dtype=np.float32)
+
+    # Each view of a communicator keeps a plan, and the ranks may hold different ones.
+    for view, names in ((comm, "ab"), (ncclink.borrow(comm), "ba"), (comm, "ab")):
+        into = {name: np.zeros(2) for name in "ab"}
+        sync(
+            comm if comm.rank else view, {name: np.full(2, ord(name), "d") for name in names}, into
+        )
+        assert comm.rank == 0 or [x[0] for x in into.values()] == [97, 98]
+    for value in (True, 1, 1.0):
+        got = sync(comm, {"_extra_state": value}, None)
+        assert comm.rank == 0 or repr(got["_extra_state"]) == repr(value)
 
 
 @on_ranks(3, (HOST,))

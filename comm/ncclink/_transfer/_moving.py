@@ -100,14 +100,15 @@ class Transfer:
         report: Callable[[int], object] | None,
     ) -> None:
         arrived: tuple[list[Part], int] | None = None  # in the bucket, and not yet unpacked
-        latest = 0
+        # Only the staged message before this one can still be travelling.
+        halves, latest = itertools.cycle((channel.bucket, channel.bucket + self._stride)), 0
         for number, message in enumerate(self._cut() if in_pieces else self._messages):
             sends = message.sender == self._rank
             views = sources if sends else targets
             address = 0 if message.is_packed else _address(channel, views, message.parts[0])
             is_staged = not address
             if is_staged:
-                address = channel.bucket + number % 2 * self._stride
+                address = next(halves)
                 if sends:
                     self._copy(channel, views, message.parts, address, True)
             if is_staged or arrived or report or number % _MOST_AHEAD == 0:

@@ -11,6 +11,7 @@ from .._base._waiting import Timeout
 from .._calls._channel import DEFAULT_BUCKET, Channel
 from .._communicator import Communicator, open_handle
 from .._transfer._meeting import Meeting, abridged
+from .._transfer._memory import outdated_copies
 from .._transfer._moving import Transfer, Views
 from .._transfer._packing import picked
 from .._transfer._schedule import EVERYONE, Part, Schedule
@@ -117,11 +118,12 @@ class _Fetch:
         return Arrays(owned, request.form, into, self._comm.device)
 
     def _move(
-        self, transfer: Transfer | None, sources: Views, targets: Views, written: Iterable[View]
+        self, transfer: Transfer | None, sources: Views, targets: Views, written: list[View]
     ) -> None:
-        meeting, needs_pieces = self._meeting, False
+        meeting, needs_pieces, copies = self._meeting, False, []
         if transfer is not None:
             with meeting.problems.collected("fetch"):
+                copies = outdated_copies(written)
                 needs_pieces = transfer.prepare(self._channel, sources, targets)
         heard = meeting.hold("ready", flag=needs_pieces)
         with meeting.in_step():
@@ -131,6 +133,8 @@ class _Fetch:
                 transfer.run(self._channel, sources, targets, heard.any_flag)
             finally:
                 note_overwritten(written)
+                for drop in copies:
+                    drop()
 
     def repeat(self, request: _Request | None) -> dict[Name, Any] | None:
         """Returns the results, or None unless every rank is doing what it did last."""
@@ -143,7 +147,7 @@ class _Fetch:
         if not self._meeting.hold(terms).agreed or terms is None or latest is None:
             return None
         views = arrays.views
-        self._move(latest.transfer, views, views, map(views.__getitem__, latest.written))
+        self._move(latest.transfer, views, views, [views[place] for place in latest.written])
         return picked(latest.results, arrays.arrays)
 
     def afresh(self, request: _Request) -> dict[Name, Any]:
@@ -173,7 +177,7 @@ class _Fetch:
             targets = chosen.views | dict(enumerate(view for _, view in chosen.copies))
             if not meeting.problems.lines:
                 transfer = Transfer(schedule, comm.rank, comm.size)
-        self._move(transfer, sources, targets, targets.values())
+        self._move(transfer, sources, targets, [*targets.values()])
 
         chosen.set_extra_states(request.identities)
         if chosen.results and request.form != "one" and isinstance(into, MutableMapping | list):

@@ -18,6 +18,7 @@ _LEGACY_STREAM = 1
 current_stream, lasts_while_held = torch.cuda.current_stream, tensors.is_pooled_stream
 profiled, profiler_switch = profiler.profiled, profiler.switch
 rpc_workers, shard_of = groups.rpc_workers, _shards.shard_of
+outdated_copies = _shards.outdated_copies
 is_sharded, module_state = _shards.is_sharded, _modules.module_state
 module_tensors, extra_states = _modules.module_tensors, _modules.extra_states
 bare_names, held_at, modules_along = _modules.bare_names, tensors.held_at, tensors.modules_along

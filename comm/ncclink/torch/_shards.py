@@ -1,13 +1,17 @@
-"""Which part of a DTensor this rank holds."""
+"""Which part of a DTensor this rank holds, and what FSDP has gathered from such parts."""
 
+import bisect
 import functools
 import math
 import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from .._arrays._kind import Unreadable
+from .._arrays._views import View
+from ._compat import fsdp
 
 Box = tuple[tuple[int, int], ...]  # start and stop on each axis
 
@@ -69,3 +73,26 @@ def shard_of(x: Any) -> tuple[torch.Tensor, tuple[int, ...], Box | None]:
             f"{x.placements} give this rank {lengths} of {shape}; cut it as torch.chunk does"
         )
     return local, shape, box
+
+
+def outdated_copies(written: Iterable[View]) -> list[Callable[[], None]]:
+    """Functions that drop what FSDP has gathered from these arrays. Refuses such a copy itself."""
+    gathered = fsdp.gathered_parameters()
+    # An empty shard has no address, but its storage does, and all ranks must reshard alike.
+    starts = sorted(
+        view.array.untyped_storage().data_ptr() if view.kind.library == "torch" else view.pointer
+        for view in (written if gathered else ())
+    )
+
+    def is_written(x: Any) -> bool:
+        with torch.no_grad():
+            storage = (x.to_local() if is_sharded(x) else x).untyped_storage()
+        first, end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+        return bisect.bisect_left(starts, first) < bisect.bisect_left(starts, end)
+
+    if any(is_written(copy) and not is_written(shard) for _, shard, copy in gathered):
+        raise ValueError(
+            "into has a parameter that FSDP has gathered, so the update would be lost when it "
+            "reshards; pass the module, or its state_dict(), to weights.receive"
+        )
+    return list({module.reshard for module, shard, _ in gathered if is_written(shard)})

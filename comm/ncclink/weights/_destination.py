@@ -7,7 +7,7 @@ from .._arrays._views import note_overwritten
 from .._base import _adapters
 from .._base._arguments import show
 from .._transfer._meeting import Problems
-from .._transfer._memory import overlaps, place_of, why_unwritable
+from .._transfer._memory import outdated_copies, overlaps, place_of, why_unwritable
 from ._descriptions import Wish
 from ._holdings import Holdings
 
@@ -25,6 +25,7 @@ class Destination:
             raise TypeError(f"into must be a module, or a mapping of arrays, not {show(into)}")
         self._named, self.holdings = into, Holdings("into", device, problems)
         self.holdings.add(into)
+        self._copies = outdated_copies(self.holdings.views.values())
 
     def form(self) -> object:
         """While this is equal, so is the wish."""
@@ -48,6 +49,8 @@ class Destination:
 
     def note_overwritten(self) -> None:
         note_overwritten(self.holdings.views.values())
+        for drop in self._copies:
+            drop()
         if sharded := [self._named[name] for name in self.holdings.shards]:
             _adapters.ask("array_kind", sharded[0]).note_overwritten(sharded)
 

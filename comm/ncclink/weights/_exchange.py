@@ -6,6 +6,7 @@ mistake is raised on all of them, and the communicator stays usable.
 """
 
 import contextlib
+import hashlib
 import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class _Abandoned(Exception):
 class _Plan(NamedTuple):
     """The last sync of whole sources. It holds no array."""
 
+    identity: bytes  # the same on all ranks
     form: object
     description: object
     batch: Batch
@@ -176,15 +178,20 @@ class Exchange:
             form = source and source.form(self._holdings), ours, self.iterates
             description = kept.description if kept and kept.form == form else self._describe()
         with meeting.turn():
-            is_new = kept is None or kept.description != description
-            if self._planner is None and not meeting.hold(flag=is_new).any_flag and kept:
+            is_new = kept is None or not _is_same(kept.description, description)
+            if self._planner is None:
+                heard = meeting.hold(kept and kept.identity, flag=is_new)
+                kept = kept if heard.agreed and not heard.any_flag else None
+            if kept is not None:
                 meeting.kept.weights = kept._replace(form=form)
                 batch, self._twins = kept.batch, kept.twins
             else:
                 is_first, meeting.kept.weights = self._planner is None, None
-                batch = self._plan(meeting.hold(message=description).messages)
+                messages = meeting.hold(message=description).messages
+                batch = self._plan(messages)
                 if is_first and batch.is_last:
-                    meeting.kept.weights = _Plan(form, description, batch, self._twins)
+                    identity = hashlib.blake2b(repr(messages).encode()).digest()
+                    meeting.kept.weights = _Plan(identity, form, description, batch, self._twins)
         if batch.is_last and not self._done:
             self._total = sum(step.transfer.size for step in batch.steps)
         with self._collecting():
@@ -263,6 +270,11 @@ class Exchange:
                 self._destination.finish(self._extra_states | made)
         with self._meeting.turn():
             self._meeting.hold()
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """Of two descriptions. To `==`, the extra states True, 1 and 1.0 are one."""
+    return first == second and (first[0] is None or repr(first[0].data) == repr(second[0].data))
 
 
 def _read_description(sent: Any) -> tuple[Offer | None, Wish | None]:

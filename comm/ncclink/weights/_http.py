@@ -36,7 +36,7 @@ def _read_url(caller: str, given: object) -> urllib.parse.SplitResult:
         raise ValueError(
             f"{caller}: {given!r} is not the URL of one server; pass 'http://host:8000', or a list"
         )
-    return url._replace(path=url.path.rstrip("/").removesuffix("/v1"), fragment="")
+    return url._replace(path=re.sub(r"(/v1(/(chat/)?completions)?)?/*$", "", url.path), fragment="")
 
 
 class Server:
@@ -95,7 +95,7 @@ def _message_in(answer: Any) -> str:
 def read_servers(caller: str, urls: object, api_key: object) -> list[Server]:
     if not isinstance(api_key, str | None):
         raise TypeError(f"{caller}: api_key must be a str, not a {type(api_key).__name__}")
-    key = (api_key or "").strip()
+    key = (api_key or "").strip().removeprefix("Bearer ")
     if re.search(r"[^ -~]", key):
         raise ValueError(f"{caller}: api_key has a character that is not printable ASCII")
     listed = urls if isinstance(urls, Iterable) and not isinstance(urls, str | bytes) else [urls]

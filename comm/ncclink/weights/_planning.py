@@ -79,6 +79,8 @@ class Planner:
             steps.append(Step(Transfer(schedule, self._rank, self._size), new, complete))
         is_last = not any(offer.has_more for offer in offers.values())
         if is_last:
+            if self._iterators and not self._specs:
+                self.problems.append("the source has no tensors; a generator serves only once")
             self._check_complete(covered=not self.problems)
         return Batch(steps, data, list(dict.fromkeys(must_equal)), is_last)
 

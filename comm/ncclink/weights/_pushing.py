@@ -102,6 +102,7 @@ class Pusher:
         exchange.check_offer = self._check_offer
         exchange.send_from(source, dtype, rename)
         self._together("push", lambda: self._push(exchange))
+        self._together("push", self._finish)  # apart, since the others wait once for each
 
     def _check_offer(self, offer: Offer) -> Iterator[str]:
         cure = "convert it, or leave it out with rename"
@@ -123,9 +124,11 @@ class Pusher:
                         stack.enter_context(self._recovering(servers, "push"))
                     servers.send(arrivals, Deadline("push", self._seconds))
                     has_sent = True
-                if not has_sent:
-                    raise ValueError("push: source has no tensors; a generator serves only once")
-                servers.finish(Deadline("push", self._seconds))
+
+    def _finish(self) -> None:
+        if self._servers is not None:
+            with self._recovering(self._servers, "push"):
+                self._servers.finish(Deadline("push", self._seconds))
 
     def close(self) -> None:
         """Ends the connection to the servers. Every rank calls it."""

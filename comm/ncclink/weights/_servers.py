@@ -38,6 +38,7 @@ class Servers:
         self.comm: Communicator | None = None
         self.size = 0  # of the communicator, while the servers expect one
         self._is_paused = self._is_open = self._is_mixed = False
+        self._has_pushed = False  # until then, another trainer may have left the weights mixed
 
     def count_workers(self, server: Server, deadline: Deadline) -> object:
         raise NotImplementedError
@@ -94,7 +95,7 @@ class Servers:
 
     def finish(self, deadline: Deadline) -> None:
         self._ask_all("end", deadline)
-        self._is_open = self._is_mixed = False
+        self._is_open, self._is_mixed, self._has_pushed = False, False, True
         self._ask_all("resume", deadline)
         self._is_paused = False
 
@@ -157,23 +158,33 @@ class Servers:
             comm.abort()
 
     def recover(self, error: BaseException, caller: str) -> None:
-        """After a failure. Unless the weights are mixed, the servers go back to work."""
+        """After a failure. If the weights are known to be whole, the servers go back to work."""
         deadline = Deadline(caller, min(self.seconds, CLEAN_UP_SECONDS))
-        steps = [] if self._is_mixed else ["end"] * self._is_open + ["resume"] * self._is_paused
+        resumed: list[Server] = []
+
+        def resume(server: Server) -> None:
+            if self._is_open:
+                with contextlib.suppress(Refusal):  # it may have refused to begin
+                    self.ask(server, "end", deadline)
+            self.ask(server, "resume", deadline)
+            resumed.append(server)
+
         self.abort()
         grace = Deadline(caller, 0 if isinstance(error, TimeoutError) else _SECONDS_FOR_A_REASON)
         with contextlib.suppress(TimeoutError):
             while any(server.is_busy for server in self.servers):
                 grace.pause("the other servers to notice")
-        for step in steps:
-            self.tell(lambda server: self.ask(server, step, deadline), deadline)  # noqa: B023
-        self._is_open, self._is_paused = False, self._is_mixed
+        if self._is_paused and self._has_pushed and not self._is_mixed:
+            self.tell(resume, deadline)
+        self._is_open, self._is_paused = False, self._is_paused and len(resumed) < len(self.servers)
         self.close(deadline)
         advice = [self.cure_for(error.status, error.reason)] if isinstance(error, Refusal) else []
         if self._is_mixed:
             advice.append(
                 "the weights are partly written, so generation stays paused until a push succeeds"
             )
+        elif self._is_paused:
+            advice.append("generation may stay paused until a push succeeds")
         if isinstance(error, Error | TimeoutError | TypeError | ValueError):
             opening = f"{caller}: " * isinstance(error, Refusal)
             error.args = ("; ".join(filter(None, [f"{opening}{error}".rstrip("."), *advice])),)

@@ -57,23 +57,15 @@ def environment(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("form", ["wheel", "git"])
 def test_the_installed_package_runs_the_demo(form, repository, environment, tmp_path):
     if form == "git":
         source = f"git+file://localhost{repository}"
     else:
-        run(
-            sys.executable,
-            "-m",
-            "build",
-            "--no-isolation",
-            f"--{form}",
-            "-o",
-            tmp_path,
-            cwd=repository,
-        )
-        (built,) = tmp_path.glob("ncclink-*")
-        source = (as_manylinux(built) if form == "wheel" else built).as_uri()
+        # This builds the sdist, and the wheel from that alone.
+        run(sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, cwd=repository)
+        (built,) = tmp_path.glob("ncclink-*.whl")
+        source = as_manylinux(built).as_uri()
     only_its_own = {"PATH": str(environment / "bin")}  # which has no compiler
     tools = only_its_own if form == "wheel" else {}
     pip = (environment / "bin/python", "-m", "pip")

@@ -101,10 +101,8 @@ def _serve():
 if __name__ == "__main__":
     gc.disable()
     torch = importlib.import_module("torch")
-    # For the tests that compile. This import would start CUDA, which cannot be forked.
-    if "TORCHINDUCTOR_FX_GRAPH_CACHE" in os.environ and "libcuda" not in os.getenv(
-        "LD_PRELOAD", ""
-    ):
+    # Optimizers and DTensor import it too. Where there is CUDA, it starts, and cannot be forked.
+    if "libcuda" not in os.getenv("LD_PRELOAD", ""):
         importlib.import_module("torch._inductor.compile_fx")
     gc.freeze()
     gc.enable()

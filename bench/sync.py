@@ -15,7 +15,7 @@ from ncclink.testing._ranks import run_on_gpus
 from tests.support import LOOPBACK
 from tests.support.usage import peak_growth
 
-ROUNDS, SMALL = 11, 2_000
+ROUNDS, SMALL = 21, 2_000
 WIDTH, LAYERS, VOCABULARY = 600, 25, 28_000
 STREAMED, LARGEST = 60, (2048, 4100)
 ALLOWED_NOISE = 1 << 20

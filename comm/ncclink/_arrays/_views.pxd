@@ -13,3 +13,4 @@ cdef class View:
     cdef readonly size_t pointer, size, item_size  # the sizes are in bytes
     cdef readonly int device
     cdef readonly bint on_host, is_plain, has_memory, read_only
+    cdef bint is_noted  # whether its library was told already of the write at hand

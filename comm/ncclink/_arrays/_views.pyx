@@ -82,7 +82,9 @@ def note_overwritten(views: Iterable[View]) -> None:
     cdef View view
     cdef set kinds = set()
     for view in views:
-        view.kind.note_written(view.array)
+        if not view.is_noted:
+            view.kind.note_written(view.array)
+        view.is_noted = False
         kinds.add(view.kind)
     for kind in kinds:
         kind.drop_caches()

@@ -27,6 +27,9 @@ def copy_parts(
                 channel.wait()
             place = view.pointer + <size_t>offset + <size_t>start
             through.stage(address if packs else place, place if packs else address, size)
+        if not packs:  # a receiver has time to spare now, and none after the last message
+            view.kind.note_written(view.array)
+            view.is_noted = True
         address += size
 
 

@@ -31,7 +31,7 @@ def _measure(comm: ncclink.Communicator) -> dict[str, Usage]:
         "a million calls": growth(lambda: comm.all_reduce(small), 1_000_000, 1000),
         "a thousand create/close cycles": growth(cycle, 1000, 50),
         "100,000 ops": growth(lambda: ncclink.ops.all_reduce(tensor, comm), 100_000, 1000),
-        "a thousand registered and closed groups": growth(named_cycle, 1000, 50),
+        "a thousand registered and closed groups": growth(named_cycle, 1000, 1000),
         "a 256 MiB message after a 4 MiB one": growth(
             lambda: comm.all_reduce(next(messages)), 1, 1
         ),

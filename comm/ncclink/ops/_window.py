@@ -12,12 +12,13 @@ from torch.fx import Node
 from ..torch._compat import compiler, dispatcher
 from ._unused import define_token_operator, new_token
 
-NAME = "_after"
-
 
 @dispatcher.hide_from_dynamo
 def _after(_token: torch.Tensor, _results: list[torch.Tensor]) -> torch.Tensor:
     return new_token()
+
+
+NAME = _after.__name__
 
 
 def define_operator(library: torch.library.Library) -> None:

@@ -15,6 +15,7 @@ class Arrays:
     """The values that one rank owns, and its destinations, as they are now."""
 
     def __init__(self, owned: list[Ref], form: str, into: object, device: int) -> None:
+        # Only a module's can have changed, and a call for each is slow for thousands.
         self.arrays = [ref.local_value() if ref._source else ref._value for ref in owned]
         given = {} if into is None else given_by_name(form, into)
         is_own = len(given) == len(owned) and all(map(operator.is_, given.values(), self.arrays))

@@ -46,6 +46,7 @@ def by_name(refs: object) -> tuple[str, dict[Name, Ref]]:
         form, named = "list", dict(enumerate(refs))
     else:
         raise TypeError(f"refs must be a Ref, or a list or dict of them, not {show(refs)}")
+    # Every fetch comes here, and the loop is slow for thousands.
     if {*map(type, named)} <= {str, int} and {*map(type, named.values())} <= {Ref}:
         return form, named
     for name, ref in named.items():

@@ -55,7 +55,7 @@ def view_for_backend(comm: Communicator) -> Communicator:
     return view
 
 
-def open_handle(comm: object, str caller) -> Handle:
+cpdef Handle open_handle(object comm, str caller):
     """The handle behind a usable communicator."""
     if not isinstance(comm, Communicator):
         raise TypeError(

@@ -2,18 +2,19 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ._gradients import call
-from ._table import Operator
+from ._gradients import Others, call
+from ._table import Operator, pack, unpack
 
 
-def batched(
-    operator: Operator, info: Any, dims: tuple[Any, ...], x: Tensor, *others: Any
-) -> tuple[Tensor, int]:
-    """The batch goes last on every rank, where no op cuts or joins."""
+def _with_batch_last(
+    operator: Operator, x: Tensor, axis: int, others: Others
+) -> tuple[Tensor, Others]:
+    """There no op cuts or joins, and it is the same place on every rank."""
     arguments, collective = operator.named(others), operator.collective
-    x = x.movedim(dims[0], -1)
+    x = x.movedim(axis, -1)
     if x.ndim == 1 and collective.cuts | bool(operator.lists):
         raise ValueError(f"{operator.caller}: x has no axis to cut or join; give it one")
     if x.ndim == 1 and collective.joins:
@@ -25,6 +26,32 @@ def batched(
                 f"{operator.caller}: dim={dim} is out of range; pass {-axes} to {axes - 1}"
             )
         arguments["dim"] = dim % axes
-    y = call(operator, x, tuple(arguments.values()))
+    return x, tuple(arguments.values())
+
+
+def _result(operator: Operator, info: Any, y: Tensor) -> tuple[Tensor, int]:
     # The zero of `send` is batched too, so that its gradient is.
-    return (y, y.ndim - 1) if collective.has_output else (y.expand(info.batch_size), 0)
+    return (y, y.ndim - 1) if operator.collective.has_output else (y.expand(info.batch_size), 0)
+
+
+def batched(
+    operator: Operator, info: Any, dims: tuple[Any, ...], x: Tensor, *others: Any
+) -> tuple[Tensor, int]:
+    return _result(operator, info, call(operator, *_with_batch_last(operator, x, dims[0], others)))
+
+
+def batched_start(info: Any, dims: tuple[Any, ...], x: Tensor, *packed: Any) -> tuple[Tensor, int]:
+    """Every member of the batch gets the one ticket."""
+    operator, others = unpack(*packed)
+    x, others = _with_batch_last(operator, x, dims[0], others)
+    return torch.ops.ncclink.start(x, *pack(operator, others)).expand(info.batch_size, 1), 0
+
+
+def batched_wait(
+    info: Any, dims: tuple[Any, ...], tickets: Tensor, like: Tensor, shape: Any, *packed: Any
+) -> tuple[Tensor, int]:
+    operator, others = unpack(*packed)
+    x = torch.empty(info.batch_size, *shape, device="meta")
+    x, others = _with_batch_last(operator, x, 0, others)
+    y = torch.ops.ncclink.wait(tickets.select(dims[0], 0), like, x.shape, *pack(operator, others))
+    return _result(operator, info, y)

@@ -10,7 +10,7 @@ from .._bindings._tables import Reduction
 from ..torch._compat import dispatcher
 from . import _native, _pending
 from ._failures import raise_real_error
-from ._gradients import call
+from ._gradients import KERNELS, call
 from ._names import Group, name_and_size, rank_in
 from ._rules import dense_tensor, plain_int, plain_sizes
 from ._table import OPERATORS
@@ -18,11 +18,17 @@ from ._table import OPERATORS
 Sizes = list[int] | tuple[int, ...] | Tensor | None
 
 
-def _run(name: str, x: Tensor, others: tuple[Any, ...], async_op: bool) -> Tensor:
+def _run(name: str, x: Tensor, group: Group, later: tuple[Any, ...], async_op: bool) -> Tensor:
     """To a type checker a `Pending` is a tensor, since it can be used as one."""
-    if async_op:
-        return cast(Tensor, _pending.start(OPERATORS[name], x, others))
-    return call(OPERATORS[name], x, others)
+    if not (async_op or is_dynamo_compiling()):
+        result: Tensor | None = KERNELS[name].run_on(x, group, later)
+        if result is not None:
+            return result
+    operator = OPERATORS[name]
+    others = name_and_size(operator.caller, group) + later
+    return (
+        cast(Tensor, _pending.start(operator, x, others)) if async_op else call(operator, x, others)
+    )
 
 
 def _run_uneven(name: str, x: Tensor, others: tuple[Any, ...], dim: int, async_op: bool) -> Tensor:
@@ -41,43 +47,39 @@ def _run_uneven(name: str, x: Tensor, others: tuple[Any, ...], dim: int, async_o
 
 def all_reduce(x: Tensor, group: Group, op: Reduction = "sum", *, async_op: bool = False) -> Tensor:
     """Reduces `x` over all ranks."""
-    name, size = name_and_size("all_reduce", group)
-    return _run("all_reduce", x, (name, size, op), async_op)
+    return _run("all_reduce", x, group, (op,), async_op)
 
 
 def copy_to(x: Tensor, group: Group, *, async_op: bool = False) -> Tensor:
     """A copy of `x`, which all ranks have alike. Backward sums the ranks' gradients."""
-    name, size = name_and_size("copy_to", group)
-    return _run("copy_to", x, (name, size), async_op)
+    return _run("copy_to", x, group, (), async_op)
 
 
 def reduce_from(x: Tensor, group: Group, *, async_op: bool = False) -> Tensor:
     """Sums `x` over all ranks, which then use it alike. Backward does not communicate."""
-    name, size = name_and_size("reduce_from", group)
-    return _run("reduce_from", x, (name, size), async_op)
+    return _run("reduce_from", x, group, (), async_op)
 
 
 def broadcast(x: Tensor, group: Group, root: int = 0, *, async_op: bool = False) -> Tensor:
     """The root's `x`. Off the root, `x` gives only shape, type and device."""
-    name, size = name_and_size("broadcast", group)
-    return _run("broadcast", x, (name, size, plain_int("broadcast", "root", root)), async_op)
+    return _run("broadcast", x, group, (plain_int("broadcast", "root", root),), async_op)
 
 
 def reduce(
     x: Tensor, group: Group, root: int = 0, op: Reduction = "sum", *, async_op: bool = False
 ) -> Tensor:
     """Reduces `x` onto the root. The others get zeros."""
-    name, size = name_and_size("reduce", group)
-    return _run("reduce", x, (name, size, plain_int("reduce", "root", root), op), async_op)
+    return _run("reduce", x, group, (plain_int("reduce", "root", root), op), async_op)
 
 
 def all_gather(
     x: Tensor, group: Group, dim: int = 0, *, sizes: Sizes = None, async_op: bool = False
 ) -> Tensor:
     """Joins every rank's `x` along `dim`. `sizes` gives their lengths there, if those differ."""
-    (name, size), dim = name_and_size("all_gather", group), plain_int("all_gather", "dim", dim)
+    dim = plain_int("all_gather", "dim", dim)
     if sizes is None:
-        return _run("all_gather", x, (name, size, dim), async_op)
+        return _run("all_gather", x, group, (dim,), async_op)
+    name, size = name_and_size("all_gather", group)
     others = name, size, rank_in("all_gather", name), plain_sizes("all_gather", "sizes", sizes)
     return _run_uneven("uneven_all_gather", x, others, dim, async_op)
 
@@ -93,9 +95,10 @@ def reduce_scatter(
 ) -> Tensor:
     """Reduces `x`, cuts it along `dim` equally or into `sizes`, and gives each rank its part."""
     caller = "reduce_scatter"
-    (name, size), dim = name_and_size(caller, group), plain_int(caller, "dim", dim)
+    dim = plain_int(caller, "dim", dim)
     if sizes is None:
-        return _run(caller, x, (name, size, dim, op), async_op)
+        return _run(caller, x, group, (dim, op), async_op)
+    name, size = name_and_size(caller, group)
     others = name, size, rank_in(caller, name), plain_sizes(caller, "sizes", sizes), op
     return _run_uneven("uneven_reduce_scatter", x, others, dim, async_op)
 
@@ -112,24 +115,21 @@ def all_to_all(
 
     For uneven parts, pass both the lengths of those to send and of those to receive.
     """
-    name, size = name_and_size("all_to_all", group)
     if send_sizes is None and recv_sizes is None:
-        return _run("all_to_all", x, (name, size), async_op)
+        return _run("all_to_all", x, group, (), async_op)
     sent = plain_sizes("all_to_all", "send_sizes", send_sizes)
     received = plain_sizes("all_to_all", "recv_sizes", recv_sizes)
-    return _run("uneven_all_to_all", x, (name, size, sent, received), async_op)
+    return _run("uneven_all_to_all", x, group, (sent, received), async_op)
 
 
 def gather(x: Tensor, group: Group, root: int = 0, *, async_op: bool = False) -> Tensor:
     """Joins every rank's `x` along dim 0 on the root. The others get zeros of that shape."""
-    name, size = name_and_size("gather", group)
-    return _run("gather", x, (name, size, plain_int("gather", "root", root)), async_op)
+    return _run("gather", x, group, (plain_int("gather", "root", root),), async_op)
 
 
 def scatter(x: Tensor, group: Group, root: int = 0, *, async_op: bool = False) -> Tensor:
     """This rank's part of the root's `x`, cut along dim 0. Every `x` has the root's shape."""
-    name, size = name_and_size("scatter", group)
-    return _run("scatter", x, (name, size, plain_int("scatter", "root", root)), async_op)
+    return _run("scatter", x, group, (plain_int("scatter", "root", root),), async_op)
 
 
 def barrier(group: Group) -> None:
@@ -147,18 +147,15 @@ def barrier(group: Group) -> None:
 
 def send(x: Tensor, group: Group, peer: int, *, async_op: bool = False) -> Tensor:
     """Sends `x`, and returns a 0-d zero whose backward receives the gradient of `x`."""
-    name, size = name_and_size("send", group)
-    return _run("send", x, (name, size, plain_int("send", "peer", peer)), async_op)
+    return _run("send", x, group, (plain_int("send", "peer", peer),), async_op)
 
 
 def recv(like: Tensor, group: Group, peer: int, *, async_op: bool = False) -> Tensor:
     """Receives a tensor like `like`. If that requires grad, backward sends the gradient back."""
-    name, size = name_and_size("recv", group)
-    return _run("recv", like, (name, size, plain_int("recv", "peer", peer)), async_op)
+    return _run("recv", like, group, (plain_int("recv", "peer", peer),), async_op)
 
 
 def sendrecv(x: Tensor, group: Group, dst: int, src: int, *, async_op: bool = False) -> Tensor:
     """Sends `x` to `dst`, and at the same time receives a tensor like it from `src`."""
-    name, size = name_and_size("sendrecv", group)
     dst, src = plain_int("sendrecv", "dst", dst), plain_int("sendrecv", "src", src)
-    return _run("sendrecv", x, (name, size, dst, src), async_op)
+    return _run("sendrecv", x, group, (dst, src), async_op)

@@ -4,55 +4,47 @@ The dispatcher and Python's share of autograd would otherwise be most of an op's
 """
 
 cimport cython
-from libc.stdint cimport int64_t, uint64_t
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from libc.stdint cimport int64_t
 
+from .._arrays._kind cimport ArrayKind
 from .._bindings._operators cimport Tensor, bridge
-from .._calls._profiling cimport is_profiling
+from ._bypass cimport (
+    Edge,
+    borrow_edge,
+    handle_of,
+    is_grad_enabled,
+    is_plain,
+    needs_grad,
+    new_anchor,
+    wrap,
+)
 
+import weakref
 from typing import Any
 
 import torch
 
-from ..torch._compat import dispatcher
+from .._base._adapters import hooks_of
+from ..torch._compat import derivatives
 from . import _names
-from ._linking import link_unobserved
+from ._linking import whole_gradient
 
 
 cdef extern from "Python.h":
     const char* PyUnicode_AsUTF8(object) except NULL
+    bint PyUnicode_IS_ASCII(object)
 
-ctypedef object (*Wrap)(Tensor)
-cdef Wrap wrap
-cdef size_t member_offset, keys_offset
-cdef tuple observers, switches
-cdef object is_grad_enabled = torch.is_grad_enabled
-cdef object PlainTensor = torch.Tensor, Parameter = torch.nn.Parameter
-cdef dict entries = _names.by_name
-cdef dict is_ordinary = {}  # by a tensor's dispatch keys
+cdef extern from *:
+    """static _Thread_local void *being_recorded;"""
+    void* being_recorded  # a `Link`; as an argument, torch would treat it as one more input
 
-if (found := dispatcher.find_bypass()) is not None:
-    wrap, member_offset, keys_offset = <Wrap><size_t>found.wrap, found.member, found.keys
-    observers, switches = found.observers, found.switches
+cdef enum:
+    REDUCTION = 4  # its place, after the numbers
+    KEPT_MIRRORS = 128
 
-
-cdef inline Tensor handle_of(x) noexcept:
-    return <Tensor>(<char*><void*>x + member_offset)
-
-
-cdef bint is_plain(x) except -1:
-    if wrap == NULL or (type(x) is not PlainTensor and type(x) is not Parameter) or is_profiling():
-        return False
-    for is_observing in observers:
-        if is_observing():
-            return False
-    for namespace, name, quiet in switches:
-        if (<dict>namespace).get(name, True) != quiet:
-            return False
-    keys = (<uint64_t*>((<char**>handle_of(x))[0] + keys_offset))[0]
-    answer = is_ordinary.get(keys)
-    if answer is None:
-        answer = is_ordinary[keys] = dispatcher.has_ordinary_keys(x)
-    return answer
+cdef ArrayKind tensors = hooks_of("torch").array_kind(torch.empty(0, device="cpu"))
+cdef dict by_name = _names.by_name, by_id = _names.by_id
 
 
 @cython.final
@@ -62,30 +54,55 @@ cdef class Kernel:
     """
 
     cdef int number
-    cdef list places  # of each argument after the group, among the numbers; -1 for the reduction
+    cdef bytes places  # of each argument after the group
     cdef object backward, mirror, fail
+    cdef dict mirrors
 
     def __init__(
         self, int number, later: tuple[str, ...], backward: Any, mirror: Any, fail: Any
     ) -> None:
-        places = {"size": 0, "root": 1, "peer": 1, "dst": 1, "src": 2, "dim": 3, "op": -1}
+        places = {"size": 0, "root": 1, "peer": 1, "dst": 1, "src": 2, "dim": 3, "op": REDUCTION}
         self.number, self.backward, self.mirror, self.fail = number, backward, mirror, fail
+        self.mirrors = {}
         if places.keys() >= set(later):
-            self.places = [places[name] for name in ("size", *later)]
+            self.places = bytes([places[name] for name in ("size", *later)])
+
+    def run_on(self, x: Any, group: object, tuple later not None) -> Any:
+        """Like `run`, with the group itself for its name and size."""
+        entry = by_id.get(<size_t><void*>group)
+        return None if entry is None else self.launch(x, <tuple>entry.name_and_size + later, group)
 
     def run(self, x: Any, tuple others not None) -> Any:
         """Returns None if the call needs the dispatcher."""
+        entry = by_name.get(others[0])
+        return self.launch(x, others, None if entry is None else entry.group())
+
+    cdef tuple mirror_of(self, tuple others):
+        """`lru_cache` would cost as much as all the checks of the call."""
+        mirror = self.mirrors.get(others, self)
+        if mirror is self:
+            if len(self.mirrors) >= KEPT_MIRRORS:
+                self.mirrors.clear()
+            mirror = self.mirrors[others] = self.mirror(others)
+        return mirror
+
+    cdef object launch(self, x, tuple others, holder):
         cdef int64_t[4] numbers = [0, 0, 0, 0]
+        cdef int64_t number
         cdef const char* reduction = NULL
         cdef Tensor result = NULL
-        cdef int place, failed
+        cdef int failed, overflow, index = 0
+        cdef unsigned char place
         if self.places is None or not is_plain(x):
             return None
-        for index in range(len(self.places)):
-            place, value = self.places[index], others[index + 1]
-            if place >= 0 and type(value) is int and -(1 << 30) < value < (1 << 30):
-                numbers[place] = value
-            elif place < 0 and type(value) is str and value.isascii():
+        for place in self.places:
+            index += 1
+            value = others[index]
+            if place != REDUCTION and type(value) is int:
+                number = numbers[place] = PyLong_AsLongLongAndOverflow(value, &overflow)
+                if overflow or not -(1 << 30) < number < (1 << 30):
+                    return None
+            elif place == REDUCTION and type(value) is str and PyUnicode_IS_ASCII(value):
                 reduction = PyUnicode_AsUTF8(value)
             else:
                 return None
@@ -99,21 +116,68 @@ cdef class Kernel:
             y = wrap(result)
         finally:
             bridge.release(result)
-        if not (x.requires_grad and is_grad_enabled()):
+        if not needs_grad(x):
             return y
-        cdef Transpose transpose = Transpose.__new__(Transpose)
-        transpose.kernel, transpose.others, transpose.shape = self, others, x.shape
-        entry = entries.get(others[0])
-        return link_unobserved(x, y, transpose, None if entry is None else entry.group())
+        cdef Link link = Link.__new__(Link)
+        link.kernel, link.others, link.shape = self, others, tensors.shape_of(x)
+        link.result, link.holder = y, holder
+        return link.record(x)
 
 
 @cython.final
-cdef class Transpose:
-    cdef Kernel kernel
-    cdef tuple others
-    cdef object shape
+cdef class Link:
+    """What an op's node in autograd's graph knows."""
 
-    def __call__(self, grad: object) -> Any:
-        mirror = self.kernel.mirror(self.others) if self.shape else None
-        result = None if mirror is None else (<Kernel>mirror[0]).run(grad, mirror[1])
-        return self.kernel.backward(self.others, self.shape, grad) if result is None else result
+    cdef Kernel kernel
+    cdef tuple others, shape
+    cdef object result, holder
+    cdef object anchors  # a weak reference to their gradient, which can lead back to this node
+    cdef Edge edge
+
+    cdef object record(self, x):
+        global being_recorded
+        cdef void* outer = being_recorded  # a finalizer can make an op inside another
+        being_recorded = <void*>self
+        try:
+            y = apply(x)
+        finally:
+            being_recorded = outer
+        self.edge = borrow_edge(y)
+        return y
+
+    cdef object take_anchors(self):
+        reference, self.anchors = self.anchors, None
+        return None if reference is None else reference()
+
+    def add_to_anchors(self, grad: Any) -> None:
+        """The engine does not bring an anchor's gradient to the node, so its hook does."""
+        if grad is not None:
+            earlier = self.take_anchors()
+            total = grad if earlier is None else grad + earlier
+            self.anchors = weakref.ref(total)
+            derivatives.keep_for_this_pass(total)
+
+
+def _forward(ctx: Any, _x: Any) -> Any:
+    if being_recorded == NULL:
+        raise TypeError("NcclinkOp cannot be applied by hand; call the function in ncclink.ops")
+    cdef Link link = <Link>being_recorded
+    ctx.link = link
+    result, link.result = link.result, None
+    return result
+
+
+def _backward(ctx: Any, grad: Any) -> Any:
+    cdef Link link = <Link?>ctx.link
+    if grad is None or link.anchors is not None:
+        grad = whole_gradient(ctx, grad, link.take_anchors())
+    if is_grad_enabled():  # the anchor of `_linking`, made so late that other passes do not pay
+        anchor = new_anchor(ctx, link.edge, grad.device)
+        anchor.register_hook(link.add_to_anchors)
+        grad = grad + anchor.sum().to(grad)
+    mirror = link.kernel.mirror_of(link.others) if link.shape else None
+    result = None if mirror is None else (<Kernel>mirror[0]).launch(grad, mirror[1], link.holder)
+    return link.kernel.backward(link.others, link.shape, grad) if result is None else result
+
+
+cdef object apply = derivatives.function("NcclinkOp", _forward, _backward, None).apply

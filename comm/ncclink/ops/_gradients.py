@@ -5,7 +5,7 @@ one passes the incoming gradient to its collective, even where that reads only t
 may move whatever does not depend on it into the forward pass.
 """
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, cast
 
 from torch import Tensor
@@ -26,7 +26,7 @@ _MIRRORED = {"dst": "src", "src": "dst", "send_sizes": "recv_sizes", "recv_sizes
 def call(operator: Operator, x: Tensor, others: Others) -> Tensor:
     if is_dynamo_compiling():
         return cast(Tensor, operator.op(x, *others))
-    result: Tensor | None = _KERNELS[operator].run(x, others)
+    result: Tensor | None = KERNELS[operator.name].run(x, others)
     if result is not None:
         return result
     _native.forget_failure()
@@ -92,13 +92,13 @@ def _mirror(operator: Operator, others: Others) -> tuple[Kernel, Others] | None:
         operator.collective.has_input and operator.collective.has_output
     ):
         return None
-    return _KERNELS[transpose], mirrored
+    return KERNELS[transpose.name], mirrored
 
 
 def _kernel(number: int, operator: Operator) -> Kernel:
-    mirror = lru_cache(partial(_mirror, operator))
+    mirror = partial(_mirror, operator)
     fail = partial(raise_real_error, None, operator)
     return Kernel(number, operator.later, partial(_backward, operator), mirror, fail)
 
 
-_KERNELS = {operator: _kernel(number, operator) for number, operator in enumerate(BY_NUMBER)}
+KERNELS = {operator.name: _kernel(number, operator) for number, operator in enumerate(BY_NUMBER)}

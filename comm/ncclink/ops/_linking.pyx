@@ -16,7 +16,6 @@ from ..torch._compat import derivatives
 Linear: TypeAlias = Callable[[Tensor], Tensor]
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef object hooks_in_force = derivatives.hooks_in_force
-cdef dict blanks = {}  # an empty tensor on each device
 
 
 cdef object nothing_of(x):
@@ -32,10 +31,15 @@ def _forward(ctx: Any, x: Any, tuple facts not None) -> Any:
     return outputs
 
 
-def _backward(ctx: Any, grad: Any, _anchors: Any) -> Any:
+def whole_gradient(ctx: Any, grad: Tensor | None, anchors: Tensor | None) -> Tensor:
+    """With the anchor's added, it is a batch when the peers' is, and has the same ops behind it."""
+    grad = derivatives.zeros_like_output(ctx) if grad is None else grad
+    return grad if anchors is None else grad + anchors.sum().to(grad)
+
+
+def _backward(ctx: Any, grad: Any, anchors: Any) -> Any:
     transpose, again, _holder = ctx.facts
-    if grad is None:  # the peers' may not be
-        grad = derivatives.zeros_like_output(ctx)
+    grad = whole_gradient(ctx, grad, anchors)
     if is_grad_enabled() or (again is not None and derivatives.has_tangents()):
         grad = grad + ctx.saved_tensors[0].sum().to(grad)
     return transpose(grad), None
@@ -63,19 +67,6 @@ def link(
     if again is not None and derivatives.is_in_transform():
         with derivatives.single_level():
             return apply(x, facts)[0]
-    return record(x, facts)
-
-
-def link_unobserved(x: Tensor, y: Tensor, transpose: Linear, holder: object) -> Tensor:
-    """Where nothing traces or transforms, the anchor need not come through the dispatcher."""
-    blank = blanks.get(y.device)
-    if blank is None:
-        with torch.inference_mode(False):
-            blank = blanks[y.device] = torch.empty(0, dtype=torch.float32, device=y.device)
-    return record(x, ((y, blank.data), (transpose, None, holder)))
-
-
-cdef object record(x, tuple facts):
     if hooks_in_force(True) is None:
         return apply(x, facts)[0]
     # A checkpoint would otherwise recompute as far as each op, only to get its anchor.

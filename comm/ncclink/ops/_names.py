@@ -22,7 +22,7 @@ _OUR_GROUPS = (Communicator, backends.NamedGroup)
 
 _lock = threading.RLock()  # a collection can call `forget` while it is held
 _keys = itertools.count()
-_by_id: dict[int, "Entry"] = {}
+by_id: dict[int, "Entry"] = {}
 by_name: dict[str, "Entry"] = {}
 by_key: dict[int, "Entry"] = {}
 _compiled_sizes: dict[str, int] = {}  # by name
@@ -65,13 +65,13 @@ class Entry:
             _native.bind_process_group(name, self.key, self.size, self.rank)
         if name not in self.names:
             self.names.append(name)
-        by_name[name] = _by_id[self._id] = by_key[self.key] = self
+        by_name[name] = by_id[self._id] = by_key[self.key] = self
 
     def forget(self) -> None:
         with _lock:
             if by_key.pop(self.key, None) is not None:
                 _native.unbind(self.key, self.names)
-                del _by_id[self._id]
+                del by_id[self._id]
                 for name in self.names:
                     del by_name[name]
                     if name == self.automatic_name or name == self.compiled_name:
@@ -106,7 +106,7 @@ def _entry_of(caller: str, group: object) -> Entry:
         )
     _require_open(caller, group)
     with _lock:
-        entry = _by_id.get(id(group))
+        entry = by_id.get(id(group))
         if entry is None:
             entry = Entry(group)
             entry.bind(entry.automatic_name)
@@ -206,7 +206,7 @@ def name_and_size(caller: str, group: object) -> tuple[str, int]:
         if edition != _edition(group):  # reading it installs the guard
             raise Error(f"{caller}: a group was registered while this code was being compiled")
         return name, size
-    entry = _by_id.get(id(group))
+    entry = by_id.get(id(group))
     return look_up(caller, group) if entry is None else entry.name_and_size
 
 

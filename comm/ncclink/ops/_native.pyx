@@ -26,6 +26,7 @@ from .._bindings._operators cimport Member, Request, Tensor, bridge
 from .._calls._group cimport current_group, open_groups
 from .._calls._launch cimport check_float8_reduction, launch
 from .._calls._streams cimport learn_stream
+from .._communicator cimport open_handle
 from .._handle._handle cimport Handle
 
 import array
@@ -37,7 +38,6 @@ from .._base import _adapters
 from .._base._errors import ClosedError, Error, UnsupportedError
 from .._base._waiting import Deadline
 from .._calls import _launch
-from .._communicator import open_handle
 
 
 cdef extern from "rules.h":

@@ -28,8 +28,7 @@ ARGUMENTS = {
 }
 _numbers = itertools.count(1)
 _running: dict[float, tuple[Tensor, Any]] = {}  # by ticket: the result, and the event of its end
-# For batched gradients torch stacks copies of the tickets. Backward always waits for those.
-_backward = threading.local()
+_per_thread = threading.local()
 
 
 @functools.cache
@@ -58,8 +57,9 @@ def start(x: Tensor, *packed: Any) -> Tensor:
         running = _gradients.call(operator, x, others), None
     ticket = _new_ticket(number := next(_numbers))
     _running[number] = running
-    if not getattr(_backward, "is_batched", False):
-        weakref.finalize(ticket.untyped_storage(), _running.pop, number, None)
+    weakref.finalize(ticket.untyped_storage(), _running.pop, number, None)
+    if getattr(_per_thread, "is_gradient", False):  # which autograd may copy, to add or to stack it
+        derivatives.keep_for_this_pass(ticket)
     return ticket
 
 
@@ -120,11 +120,11 @@ def record_wait(ticket: Tensor, y: Tensor, rest: Sequence[Any], in_full: bool) -
     def transpose(grad: Tensor) -> Tensor:
         mirrored = pack(*_gradients.transposed(operator, others))
         grad = _gradients.before_transpose(operator, others, shape, grad)
-        _backward.is_batched = derivatives.is_batched_gradient(grad)
+        _per_thread.is_gradient = True
         try:
             return _call("start", grad, *mirrored)
         finally:
-            _backward.is_batched = False
+            _per_thread.is_gradient = False
 
     def again(tangent: Tensor) -> Tensor:
         return _call("wait", tangent, *rest)

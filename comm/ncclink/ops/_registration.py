@@ -99,6 +99,7 @@ def _define_half(library: Any, name: str) -> None:
         proceed = dispatcher.kernel_past_autograd(op)
         _add_kernel(library, op, "Autograd", _with_derivatives(proceed, record, is_twin))
     _make_traceable(library, plain, twin, fake)
+    torch.library.register_vmap(plain, getattr(_batching, f"batched_{name}"), lib=library)
 
 
 def complete_operators() -> None:

@@ -33,18 +33,18 @@ class Shortcuts(NamedTuple):
     getters: tuple[int, ...]
 
 
+def address(symbol: str) -> int:
+    """Of a function in any of torch's libraries, or 0."""
+    function = getattr(ctypes.CDLL(_C.__file__), symbol, None)  # this searches its dependencies too
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
 @functools.cache
 def find_shortcuts() -> Shortcuts | None:
     """None if this torch differs from what they rely on; its Python methods then serve.
 
     A mangled name fixes its function's arguments, and the offset is checked on a live tensor.
     """
-    library = ctypes.CDLL(_C.__file__)  # a look-up here also searches its dependencies
-
-    def address(symbol: str) -> int:
-        function = getattr(library, symbol, None)
-        return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
-
     found = Shortcuts(
         object.__basicsize__,
         address("_ZN2at6native6is_negERKNS_6TensorE"),

@@ -1,0 +1,4 @@
+from ._handle._handle cimport Handle
+
+
+cpdef Handle open_handle(object comm, str caller)

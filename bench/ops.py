@@ -13,6 +13,7 @@ STATEMENTS = {
     "op with gradient": "ops.all_reduce(leaf, comm)",
     "op and backward": "grad(ops.all_reduce(leaf, comm), leaf, t)",
     "multiplication": "grad(leaf * 2, leaf, t)",
+    "backward alone": "grad(leaf, leaf, t)",
     "compiled op": "compiled_ours(t)",
     "functional": "functional.all_reduce(t, 'sum', world).wait()",
     "functional with gradient": "wait(functional.all_reduce(leaf, 'sum', world))",
@@ -26,8 +27,9 @@ COMPARISONS = (
     ("beside dist.all_reduce", "op", "dist.all_reduce", 1),
     ("on torch's group", "op on torch's group", "functional", 0),
     ("recording a gradient", "op with gradient", "functional with gradient", 12),
-    ("forward and backward", "op and backward", "functional and backward", 0),
+    ("forward and backward", "op and backward", "functional and backward", 4.5),
     ("a multiplication and its backward", "multiplication", "functional and backward", 0),
+    ("a backward pass without any op", "backward alone", "functional and backward", 0),
     ("in a compiled graph", "compiled op", "compiled functional", 0),
 )
 

@@ -10,7 +10,7 @@ import pytest
 
 import ncclink
 from tests.support.arrays import cupy_communicator
-from tests.support.processes import GPU_TORCH, STANDIN, on_ranks, on_unkind
+from tests.support.processes import GPU_TORCH, on_ranks, on_unkind
 
 LIBRARIES = ("ncclink", "torch", "cupy", "nccl4py")
 owners = pytest.mark.parametrize("owner", LIBRARIES)
@@ -60,7 +60,7 @@ def end(library, communicator, action):
 
 
 @owners
-@on_ranks(2, (STANDIN, GPU_TORCH))
+@on_ranks(2, (GPU_TORCH,))
 def test_every_guest_reduces_on_the_owners_handle(comm, arrays, owner):
     import torch.distributed as dist
 

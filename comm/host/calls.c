@@ -45,70 +45,65 @@ static ncclResult_t check_call(Task *task) {
 }
 
 static ncclResult_t issue(Operation kind, const void *send, void *recv, size_t count, int type,
-                          int op, int root, ncclComm_t handle) {
+                          int op, int root, ncclComm_t handle, cudaStream_t stream) {
     Comm *comm;
     TRY(spoil_group(comm_acquire(handle, kind_name(kind), &comm)));
-    Task task = {.comm = comm, .call = {count, kind, type, op, root}, .send = send, .recv = recv};
+    Task task = {.comm = comm, .call = {count, kind, type, op, root}, .send = send, .recv = recv,
+                 .stream = stream};
     ncclResult_t result = check_call(&task);
     if (!comm->revoked) comm_stick(comm, result);
     bool collective = collectives[kind].flow != ONE_PEER;
     if (spoil_group(result) == ncclSuccess && (count > 0 || !collective)) {
         comm->used = true;
-        if (collective && comm->size == 1) { /* like NCCL, at once, even inside a group */
-            memmove(recv, send, count * type_bytes(type));
-            if (task.factor.present) scale(recv, count, &task.factor);
-        } else {
-            result = submit(task);
-        }
+        result = start_work(task);
     }
     comm_release(comm);
     return result;
 }
 
-/* Work is complete when the call is, so the stream plays no part. */
-#define ON ncclComm_t comm, __attribute__((unused)) cudaStream_t stream
+#define ON ncclComm_t comm, cudaStream_t stream
 #define BUFFERS const void *send, void *recv, size_t count, int type
 
 EXPORT ncclResult_t ncclAllReduce(BUFFERS, int op, ON) {
-    return issue(OP_ALL_REDUCE, send, recv, count, type, op, 0, comm);
+    return issue(OP_ALL_REDUCE, send, recv, count, type, op, 0, comm, stream);
 }
 
 EXPORT ncclResult_t ncclBroadcast(BUFFERS, int root, ON) {
-    return issue(OP_BROADCAST, send, recv, count, type, ncclSum, root, comm);
+    return issue(OP_BROADCAST, send, recv, count, type, ncclSum, root, comm, stream);
 }
 
 EXPORT ncclResult_t ncclBcast(void *buffer, size_t count, int type, int root, ON) {
-    return issue(OP_BROADCAST, buffer, buffer, count, type, ncclSum, root, comm);
+    return issue(OP_BROADCAST, buffer, buffer, count, type, ncclSum, root, comm, stream);
 }
 
 EXPORT ncclResult_t ncclReduce(BUFFERS, int op, int root, ON) {
-    return issue(OP_REDUCE, send, recv, count, type, op, root, comm);
+    return issue(OP_REDUCE, send, recv, count, type, op, root, comm, stream);
 }
 
 EXPORT ncclResult_t ncclAllGather(BUFFERS, ON) {
-    return issue(OP_ALL_GATHER, send, recv, count, type, ncclSum, 0, comm);
+    return issue(OP_ALL_GATHER, send, recv, count, type, ncclSum, 0, comm, stream);
 }
 
 EXPORT ncclResult_t ncclReduceScatter(BUFFERS, int op, ON) {
-    return issue(OP_REDUCE_SCATTER, send, recv, count, type, op, 0, comm);
+    return issue(OP_REDUCE_SCATTER, send, recv, count, type, op, 0, comm, stream);
 }
 
 EXPORT ncclResult_t ncclAlltoAll(BUFFERS, ON) {
-    return issue(OP_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, comm);
+    return issue(OP_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, comm, stream);
 }
 
 EXPORT ncclResult_t ncclGather(BUFFERS, int root, ON) {
-    return issue(OP_GATHER, send, recv, count, type, ncclSum, root, comm);
+    return issue(OP_GATHER, send, recv, count, type, ncclSum, root, comm, stream);
 }
 
 EXPORT ncclResult_t ncclScatter(BUFFERS, int root, ON) {
-    return issue(OP_SCATTER, send, recv, count, type, ncclSum, root, comm);
+    return issue(OP_SCATTER, send, recv, count, type, ncclSum, root, comm, stream);
 }
 
 EXPORT ncclResult_t ncclSend(const void *send, size_t count, int type, int peer, ON) {
-    return issue(OP_SEND, send, NULL, count, type, ncclSum, peer, comm);
+    return issue(OP_SEND, send, NULL, count, type, ncclSum, peer, comm, stream);
 }
 
 EXPORT ncclResult_t ncclRecv(void *recv, size_t count, int type, int peer, ON) {
-    return issue(OP_RECV, NULL, recv, count, type, ncclSum, peer, comm);
+    return issue(OP_RECV, NULL, recv, count, type, ncclSum, peer, comm, stream);
 }

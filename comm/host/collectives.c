@@ -73,6 +73,12 @@ ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *
     return ncclSuccess;
 }
 
+/* A collective on a communicator of one rank. */
+void run_alone(const Task *task) {
+    memmove(task->recv, task->send, task->call.count * type_bytes(task->call.type));
+    if (task->factor.present) scale(task->recv, task->call.count, &task->factor);
+}
+
 /* Returns once every rank has made a call of this kind. */
 ncclResult_t run_barrier(Comm *comm, Kind kind) {
     char own = 0, all[MAX_RANKS];

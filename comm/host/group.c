@@ -191,3 +191,10 @@ ncclResult_t submit(Task task) {
     ncclResult_t launched = ncclGroupEnd();
     return queued != ncclSuccess ? queued : launched;
 }
+
+/* Work is complete when the call is, so its stream plays no part. */
+ncclResult_t start_work(Task task) {
+    if (task.comm->size > 1 || collectives[task.call.kind].flow == ONE_PEER) return submit(task);
+    run_alone(&task); /* like NCCL, at once, even inside a group */
+    return ncclSuccess;
+}

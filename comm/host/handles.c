@@ -7,7 +7,7 @@
 
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 static Comm *table;
-static uintptr_t last_handle = (uintptr_t)0x4e43 << 24;
+static uintptr_t last_handle = FIRST_HANDLE;
 
 static void lock_table(void) { pthread_mutex_lock(&table_lock); }
 static void unlock_table(void) { pthread_mutex_unlock(&table_lock); }

@@ -16,6 +16,7 @@
 #define SLOT_BYTES (256 * 1024) /* what one rank publishes in one step of a collective */
 #define RING_CHUNKS 4           /* chunks in flight between a sender and its receiver */
 #define CHECK_MS 20             /* how often a waiting rank looks for a reason to give up */
+#define FIRST_HANDLE ((uintptr_t)0x4e43 << 24)
 #define MESSAGE_BYTES 512
 #define OWN_LINE _Alignas(128)
 
@@ -126,6 +127,7 @@ typedef struct Task {
     struct Task *next, *next_on_channel;
     Comm *comm;
     Signature call;
+    cudaStream_t stream;
     union {
         struct { const char *send; char *recv; size_t done; bool posted, matched; Factor factor; };
         struct { Id id; int rank, size; };
@@ -200,6 +202,7 @@ ncclResult_t check_running(Comm *comm, const char *caller);
 /* collectives.c, transfers.c, lifecycle.c, children.c, pausing.c, memory.c */
 ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *recv,
                             const Factor *factor);
+void run_alone(const Task *task);
 ncclResult_t run_barrier(Comm *comm, Kind kind);
 ncclResult_t run_transfers(Comm *comm, Task *tasks);
 ncclResult_t run_init(Task *task);
@@ -214,4 +217,5 @@ ncclResult_t run_window(Task *task);
 EXPORT ncclResult_t ncclGroupStart(void);
 EXPORT ncclResult_t ncclGroupEnd(void);
 ncclResult_t submit(Task task);
+ncclResult_t start_work(Task task); /* for a call that moves data */
 ncclResult_t spoil_group(ncclResult_t result);

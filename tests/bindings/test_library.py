@@ -8,6 +8,7 @@ import pytest
 
 from ncclink._bindings._locate import HOST_LIBRARY
 from tests import doubles
+from tests.support.optional import require_torch_with_cuda
 from tests.support.processes import on_unkind_library, python
 
 MAPPED = """
@@ -42,9 +43,10 @@ def test_import_and_config_load_no_other_library():
     ],
 )
 def test_either_import_order_ends_with_torchs_copy_alone(order, tmp_path):
+    require_torch_with_cuda()
     # A system NCCL that a search by name would find first, and that is too old for torch.
     (tmp_path / "old.c").write_text("int ncclGetVersion(int *v) { *v = 21801; return 0; }")
-    system = doubles.build(tmp_path / "old.c", "libnccl.so.2")
+    system = doubles.build([tmp_path / "old.c"], "libnccl.so.2")
     program = f"""
         import ncclink
         {order}
@@ -70,6 +72,7 @@ def test_a_copy_that_is_already_loaded_is_reused():
 
 
 def test_without_torch_pathfinders_copy_is_used():
+    require_torch_with_cuda()
     program = """
         import sys, ncclink
         sys.modules["torch"] = None
@@ -114,6 +117,7 @@ def test_a_missing_nccl_says_how_to_get_one_and_the_host_library_is_not_chosen()
 
 
 def test_real_nccl_without_a_gpu_fails_cleanly_and_points_to_the_host_library():
+    require_torch_with_cuda()
     result = python("import ncclink; ncclink.init()", env={"CUDA_VISIBLE_DEVICES": ""}, check=False)
     assert result.returncode == 1 and "NcclError: init: unhandled cuda error" in result.stderr
     assert "ncclink host COMMAND" in result.stderr
@@ -143,6 +147,7 @@ def test_what_counts_is_the_copy_that_cupy_was_bound_to(tmp_path):
 
 
 def test_choosing_the_host_library_for_ncclink_does_not_capture_torch():
+    require_torch_with_cuda()
     program = """
         import ncclink
         assert ncclink.library_info().is_host

@@ -69,7 +69,7 @@ def test_every_collective_on_a_nonblocking_communicator(comm, arrays):
     comm.barrier()
 
 
-@on_ranks(2, (HOST, STANDIN, *GPU))
+@on_ranks(2, (HOST, *GPU))
 def test_the_array_that_was_written_is_returned(comm, arrays):
     x, out = arrays.put([1.0, 2.0]), arrays.put([0.0, 0.0])
     assert comm.all_reduce(x, out) is out
@@ -108,12 +108,12 @@ def check_reductions(comm, arrays, dtypes):
             assert_array_equal(arrays.get(x), reducer(data, 0).astype(dtype), f"{dtype} {op}")
 
 
-@on_ranks(2, (HOST, STANDIN, *GPU))
+@on_ranks(2, (HOST, *GPU))
 def test_every_reduction_of_every_common_type(comm, arrays):
     check_reductions(comm, arrays, INTEGERS + FLOATS)
 
 
-@on_ranks(2, (HOST, STANDIN, GPU_TORCH))
+@on_ranks(2, (HOST, GPU_TORCH))
 def test_bfloat16_and_float8_are_taken_directly(comm, arrays):
     x = comm.all_reduce(arrays.put([(1.5, 2.25)[comm.rank]], "bfloat16"))
     assert arrays.get(x).dtype.name == "bfloat16" and float(arrays.get(x)[0]) == 3.75
@@ -126,7 +126,7 @@ def test_float8_can_be_averaged_on_one_rank(comm, arrays):
     assert float(arrays.get(x)[0]) == 1.5
 
 
-@on_ranks(2, (HOST, STANDIN, *GPU))
+@on_ranks(2, (HOST, *GPU))
 def test_bool_reduces_as_or_and_and_with_bytes_of_0_or_1(comm, arrays):
     own = [[True, True, False, False], [True, False, True, False]][comm.rank]
     either, both = [1, 1, 1, 0], [1, 0, 0, 0]
@@ -154,14 +154,14 @@ def test_types_without_arithmetic_in_nccl_are_moved_as_bytes(comm):
         assert comm.all_to_all(data[comm.rank]).tobytes() == data[:, comm.rank].tobytes()
 
 
-@on_ranks(2, (HOST, STANDIN, *GPU))
+@on_ranks(2, (HOST, *GPU))
 def test_scalars_gather_into_a_vector_and_reduce_in_their_shape(comm, arrays):
     x = arrays.put(comm.rank + 1.0)
     assert arrays.get(comm.all_gather(x)).tolist() == [1, 2]
     assert arrays.get(comm.all_reduce(x)).shape == () and arrays.get(x) == 3
 
 
-@on_ranks(2, (HOST, STANDIN, *GPU))
+@on_ranks(2, (HOST, *GPU))
 def test_send_and_recv_move_an_array(comm, arrays):
     for count in (0, 3, 300_001):
         data = inputs(1, (count,))[0]
@@ -199,7 +199,7 @@ def test_one_group_serves_two_communicators_in_any_order(comm, arrays):
         assert (arrays.get(x)[0], arrays.get(y)[0]) == (2, 20)
 
 
-@on_ranks(2, (HOST, STANDIN, *GPU))
+@on_ranks(2, (HOST, *GPU))
 def test_barrier_waits_for_the_slowest_rank(comm, tmp_path):
     import time
 

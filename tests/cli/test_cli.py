@@ -2,11 +2,10 @@ import os
 import subprocess
 import sys
 
-import pytest
-
 from ncclink._bindings._locate import HOST_LIBRARY
 from ncclink._cli import _demo
-from tests.support.processes import LOOPBACK, TIMEOUT, gpu_environment, on_unkind_library, python
+from tests.support.optional import require_torch_with_cuda
+from tests.support.processes import LOOPBACK, TIMEOUT, on_any_gpus, on_unkind_library, python
 
 
 def ncclink_command(*arguments, **env):
@@ -25,15 +24,15 @@ def test_the_demo_says_that_it_uses_the_host_library_and_checks_its_sums():
     assert lines.count("  all-reduce through torch.distributed: [12.0, 24.0, 36.0, 48.0] ok") == 2
 
 
-@pytest.mark.gpu
-def test_the_demo_uses_real_nccl_on_a_gpu():
-    result = ncclink_command("demo", **gpu_environment())
+@on_any_gpus
+def test_the_demo_uses_nccl_on_a_gpu(env):
+    result = ncclink_command("demo", **env)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.startswith("Using NCCL") and "with 2 rank(s)" in result.stdout
+    assert "through torch.distributed: [12.0, 24.0, 36.0, 48.0] ok" in result.stdout
 
 
 def test_the_demo_puts_two_ranks_on_a_lone_gpu_and_says_how():
-    """Only that far, since CuPy cannot allocate on the CUDA stand-in."""
     program = "from ncclink._cli import _demo; assert _demo._choose_engine() == (2, 1)"
     said = python(program, env=on_unkind_library() | {"STANDIN_GPUS": "1"}).stdout
     assert "2 rank(s) on 1 GPU(s)" in said and "NCCL_HOSTID" in said
@@ -70,6 +69,7 @@ def test_the_demo_without_cupy_says_what_to_install():
 
 
 def test_host_puts_the_host_library_under_every_library():
+    require_torch_with_cuda()
     program = (
         "import ctypes, torch, cupy.cuda.nccl as cupy_nccl, nccl.core, ncclink\n"
         "ours = ncclink.unique_id()[:8]\n"

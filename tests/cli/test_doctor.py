@@ -5,7 +5,6 @@ import sys
 import sysconfig
 import venv
 from importlib.metadata import packages_distributions, version
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,8 @@ import ncclink
 from ncclink._cli._doctor import _problems, _proof, _variables
 from ncclink.testing._ranks import _free_port
 from tests import doubles
-from tests.support.processes import LOOPBACK, TIMEOUT, gpu_environment, on_unkind_library
+from tests.support.optional import installed_nccl, require_torch_with_cuda
+from tests.support.processes import LOOPBACK, TIMEOUT, on_any_gpus, on_unkind_library
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 BROKEN = {
@@ -44,11 +44,12 @@ def results(check):
 
 
 def test_it_shows_each_librarys_nccl_and_struct_and_proves_the_installation():
+    require_torch_with_cuda()
     import nccl.bindings.nccl as bindings
 
     env = dict(NO_GPU)
     if version(packages_distributions()["cupy"][0]).startswith("13."):  # it ignores NCCL's wheel
-        env["LD_LIBRARY_PATH"] = f"{find_spec('nvidia.nccl').submodule_search_locations[0]}/lib"
+        env["LD_LIBRARY_PATH"] = f"{installed_nccl()}/lib"
     done = doctor("--json", "--check", env=env)
     found = json.loads(done.stdout)
     (used,) = (each for each in found["libraries"] if each["used_by"])
@@ -87,6 +88,7 @@ def test_the_host_library_is_really_tried(monkeypatch, tmp_path):
 def test_it_survives_broken_packages_and_names_each_problem_with_its_cure(
     broken_packages, tmp_path
 ):
+    require_torch_with_cuda()
     (tmp_path / "nccl.conf").write_text("# NCCL_NOTE=1\nNCCL_MIN_CTAS=2\nNCCL_DEBUG = INFO\n")
     other_copy = os.path.dirname(doubles.unkind_library())
     env = (
@@ -199,8 +201,7 @@ def test_values_that_nccl_misreads_are_named(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_the_check_takes_the_path_for_gpus_where_there_are_any(broken_packages, gpus):
-    env = doubles.cuda_environment() | {"NCCLINK_LIBRARY": doubles.disguised_host_library()}
-    done = doctor("--check", env=broken_packages | env | {"STANDIN_GPUS": str(gpus)})
+    done = doctor("--check", env=doubles.simulated_gpus(gpus) | broken_packages)
     assert done.returncode == 0 and f"with 2 rank(s) on {gpus} GPU(s)" in done.stdout
     assert ("NCCL_HOSTID" in done.stdout) == (gpus == 1)
     assert "ok      stream order" in done.stdout
@@ -235,9 +236,9 @@ def test_the_check_runs_under_torchrun():
     assert list(results(check).values()).count("ok") == 12
 
 
-@pytest.mark.gpu
-def test_the_check_passes_on_real_gpus():
-    done = doctor("--check", "--json", env=gpu_environment())
+@on_any_gpus
+def test_the_check_passes_on_gpus(env):
+    done = doctor("--check", "--json", env=env)
     check = json.loads(done.stdout)["check"]
     assert "GPU(s)" in check["engine"] and "with 1 rank" not in check["engine"]
     others = {step["detail"] for step in check["steps"] if step["result"] != "ok"}

@@ -8,6 +8,7 @@ from ncclink._config import _environment
 from ncclink._config._effective import effective_settings
 from ncclink._config._environment import read_variables
 from tests.support.layouts import SAMPLES
+from tests.support.optional import installed_nccl
 from tests.support.processes import on_unkind, python
 
 AWKWARD_FILE = (
@@ -26,6 +27,7 @@ def system_file(tmp_path, monkeypatch):
 
 
 def test_files_are_read_as_the_real_nccl_reads_them(tmp_path):
+    installed_nccl()
     (tmp_path / "nccl.conf").write_bytes(AWKWARD_FILE)
     program = """
         import ctypes, json, os, ncclink

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import importlib.util
 import mmap
 import os
 import re
@@ -23,14 +22,11 @@ from tests.support.layouts import (
     initial_bytes,
     struct_bytes,
 )
+from tests.support.optional import installed_nccl
 from tests.support.processes import on_ranks
 
-INSTALLED = Path(importlib.util.find_spec("nvidia.nccl").submodule_search_locations[0])
 # torch pins the installed NCCL, so CI names a newer wheel's header in this variable.
-HEADERS = [
-    INSTALLED / "include/nccl.h",
-    *map(Path, os.environ.get("NEWEST_NCCL_HEADER", "").split()),
-]
+HEADERS = [None, *map(Path, os.environ.get("NEWEST_NCCL_HEADER", "").split())]
 
 
 def compiled_layout(header, folder):
@@ -54,7 +50,7 @@ def compiled_layout(header, folder):
 
 @pytest.mark.parametrize("header", HEADERS, ids=["installed", "newest"][: len(HEADERS)])
 def test_every_field_of_a_compiled_header_is_settable_at_its_offset(header, tmp_path):
-    offsets, size = compiled_layout(header, tmp_path)
+    offsets, size = compiled_layout(header or installed_nccl() / "include/nccl.h", tmp_path)
     ours = {name.replace("_", ""): name for name in SAMPLES}
     assert len(offsets) >= 14 and size <= NEWEST["sizeof"]
     for c_name in offsets:

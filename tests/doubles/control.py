@@ -20,6 +20,7 @@ class Cuda:
     events_created = _variable(ctypes.c_long, "standin_events_created")
     forbidden_in_capture = _variable(ctypes.c_long, "standin_forbidden_in_capture")
     open_devices = _variable(ctypes.c_int, "standin_open_devices")
+    queue_length = _variable(ctypes.c_long, "standin_queue_length")
     stream_waits = _variable(ctypes.c_long, "standin_stream_waits")
 
     def __init__(self):
@@ -37,7 +38,7 @@ class Cuda:
 
     def new_stream(self):
         stream = ctypes.c_void_p()
-        self.library.cudaStreamCreate(ctypes.byref(stream))
+        self.library.cudaStreamCreateWithFlags(ctypes.byref(stream), 1)  # as torch's are
         return stream.value
 
     def destroy_stream(self, stream):
@@ -47,10 +48,15 @@ class Cuda:
         self.library.standin_stall(ctypes.c_void_p(stream))
 
     def is_stalled(self, stream):
-        return self.library.cudaStreamQuery(ctypes.c_void_p(stream)) != 0
+        """New work is never done when it is first asked about."""
+        return all(self.library.cudaStreamQuery(ctypes.c_void_p(stream)) for _ in range(2))
 
     def set_capturing(self, stream, on):
-        self.library.standin_set_capturing(ctypes.c_void_p(stream), on)
+        if on:
+            assert self.library.cudaStreamBeginCapture(ctypes.c_void_p(stream), 0) == 0
+        else:
+            graph = ctypes.byref(ctypes.c_void_p())
+            assert self.library.cudaStreamEndCapture(ctypes.c_void_p(stream), graph) == 0
 
     def complete_all(self):
         self.library.standin_complete_all()

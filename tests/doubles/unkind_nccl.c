@@ -402,7 +402,7 @@ static int issue(const char *name, int since, const void *send, void *recv, size
     record("%s comm=%p send=0x%lx recv=0x%lx count=%zu type=%d op=%d root=%d stream=0x%lx device=%d",
            name, (void *)comm, (unsigned long)send, (unsigned long)recv, count, type, op, root,
            (unsigned long)stream, device);
-    int failure = comm->sticky ? comm->sticky : injected(name);
+    int failure = comm->sticky ? comm->sticky : op >= FIRST_OP + 256 ? ncclInvalidArgument : injected(name);
     if (failure) {
         if (!comm->blocking) comm->sticky = failure;
         if (group.depth) group.error = failure;

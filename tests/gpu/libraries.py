@@ -1,14 +1,26 @@
 """One way to use streams, a slow kernel and graphs in torch and in CuPy."""
 
+import numpy as np
+
 from tests.support.processes import GPU_CUPY
 
 A_SECOND = 2_000_000_000  # about, in cycles
+A_MOMENT = A_SECOND // 8  # enough for wrong code to go wrong
 _SPIN = """
 extern "C" __global__ void spin(long long cycles) {
     long long start = clock64();
     while (clock64() - start < cycles) {}
 }
 """
+COUNT = 1 << 14
+
+
+def filled(arrays, value):
+    return arrays.put(np.full(COUNT, value, "f"))
+
+
+def distinct(arrays, x):
+    return set(arrays.get(x).tolist())
 
 
 class Torch:
@@ -21,6 +33,9 @@ class Torch:
 
     def is_busy(self, stream):
         return not stream.query()
+
+    def address(self, x):
+        return x.data_ptr()
 
     def copy(self, target, source):
         target.copy_(source)
@@ -45,6 +60,9 @@ class Cupy:
     def new_stream(self):
         return self.cuda.Stream(non_blocking=True)  # as torch's are: the default one orders nothing
 
+    def address(self, x):
+        return x.data.ptr
+
     def using(self, stream):
         return stream
 
@@ -63,7 +81,7 @@ def library_of(engine):
     return Cupy() if engine == GPU_CUPY else Torch()
 
 
-def rounds(library, stream):
+def rounds(library, stream, cycles=A_SECOND):
     """Yields whether `stream` is now behind a slow kernel: first not, then so.
 
     The first round connects the ranks and loads the kernels. Either can wait for the whole GPU,
@@ -72,5 +90,5 @@ def rounds(library, stream):
     for slow in (False, True):
         library.synchronize()
         with library.using(stream):
-            library.spin(A_SECOND if slow else 1)
+            library.spin(cycles if slow else 1)
         yield slow

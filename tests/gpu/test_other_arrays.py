@@ -1,5 +1,7 @@
 """Arrays of libraries for which ncclink has no adapter."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -37,7 +39,7 @@ def test_a_jax_array_is_read_once_it_is_ready_and_never_written(comm, arrays):
 def test_a_numba_array_is_an_input_and_an_output_with_or_without_a_stream(comm, arrays):
     from numba import cuda
 
-    if not cuda.is_available():
+    if "STANDIN_SIMULATES" in os.environ or not cuda.is_available():
         raise Missing("needs a Numba that can use the GPU")
     cuda.select_device(comm.device)
     own = np.full(1024, comm.rank + 1, "f")

@@ -1,17 +1,19 @@
 """The host library's exports, against the real NCCL's."""
 
 import ctypes
-import importlib.util
 import struct
 import subprocess
-from pathlib import Path
+
+import pytest
 
 from ncclink._bindings._locate import HOST_LIBRARY
 from tests.host.api import ARGUMENT, OK, USAGE, through_c
+from tests.support.optional import installed_nccl
 
-REAL = Path(
-    importlib.util.find_spec("nvidia.nccl").submodule_search_locations[0], "lib/libnccl.so.2"
-)
+
+@pytest.fixture
+def real_nccl():
+    return installed_nccl() / "lib/libnccl.so.2"
 
 
 def exports(path):
@@ -19,9 +21,9 @@ def exports(path):
     return {line.split()[-1] for line in lines if line.split()[1] == "T"}
 
 
-def test_every_function_of_nccl_is_defined_and_nothing_else_is_exported():
-    ours = exports(HOST_LIBRARY)
-    assert {name for name in exports(REAL) if name.startswith("nccl")} - ours == set()
+def test_every_function_of_nccl_is_defined_and_nothing_else_is_exported(real_nccl):
+    ours, real = exports(HOST_LIBRARY), exports(real_nccl)
+    assert {name for name in real if name.startswith("nccl")} - ours == set()
     assert {name for name in ours if not name.startswith(("nccl", "_"))} == set()
 
 
@@ -33,8 +35,8 @@ def test_a_function_that_it_lacks_returns_an_error_with_its_name(api):
 
 
 @through_c(1)
-def test_the_version_and_the_error_strings_are_nccls(api):
-    version, real = ctypes.c_int(), ctypes.CDLL(REAL)
+def test_the_version_and_the_error_strings_are_nccls(api, real_nccl):
+    version, real = ctypes.c_int(), ctypes.CDLL(real_nccl)
     assert api.GetVersion(ctypes.byref(version)) == 0 and version.value == 23007
     real.ncclGetErrorString.restype = ctypes.c_char_p
     for code in (-1, *range(8), 99):

@@ -160,6 +160,8 @@ def test_memory_that_the_cpu_cannot_read_is_refused_as_device_memory(comm):
 
 @pytest.mark.gpu
 def test_real_device_memory_is_refused():
+    """The simulated GPU's memory is the host's, so this needs a real one."""
+
     def body(comm):
         import cupy
 

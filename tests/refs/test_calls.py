@@ -6,10 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from ncclink import refs
-from tests.support.processes import DISGUISED, on_ranks
+from tests.doubles.control import Cuda
+from tests.support.processes import SIMULATED_TORCH, on_ranks
 
 
-@on_ranks(2, (DISGUISED,))
+@on_ranks(2, (SIMULATED_TORCH,))
 def test_small_arrays_share_a_few_calls_and_large_ones_go_directly(comm):
     import torch
 
@@ -24,20 +25,21 @@ def test_small_arrays_share_a_few_calls_and_large_ones_go_directly(comm):
     assert (large.data_ptr(), 20 << 20) in moves
 
 
-@on_ranks(2, (DISGUISED,))
+@on_ranks(2, (SIMULATED_TORCH,))
 def test_a_fetch_waits_for_the_arrays_stream_and_times_out_if_that_never_ends(comm):
     import torch
 
     other, stream = comm.split(0, timeout=2), torch.cuda.Stream()
     ref = refs.share(other, refs.Ref(x := torch.empty(4, device="cuda")))
-    ctypes.CDLL(None).standin_stall(ctypes.c_void_p(stream.cuda_stream))
+    Cuda().stall(stream.cuda_stream)
     refs.fetch(other, ref, x)
     with torch.cuda.stream(stream), pytest.raises(TimeoutError, match="may be partly updated"):
         refs.fetch(other, ref, x)
+    Cuda().complete_all()
     other.abort()
 
 
-@on_ranks(2, (DISGUISED,))
+@on_ranks(2, (SIMULATED_TORCH,))
 def test_the_bucket_is_packed_on_another_stream_while_calls_run_but_never_under_one(comm):
     import torch
 

@@ -10,10 +10,10 @@ from ncclink import refs
 from ncclink._numpy import dtype_named
 from ncclink._transfer._memory import boxes
 from tests.support.arrays import cupy_over
-from tests.support.processes import DISGUISED, GPU, GPU_TORCH, HOST, OLD_HOST, on_ranks
+from tests.support.processes import GPU, GPU_TORCH, HOST, OLD_HOST, on_ranks
 from tests.support.usage import peak_growth
 
-ENGINES = (HOST, DISGUISED, *GPU)
+ENGINES = (HOST, *GPU)
 BUCKETS = (1, 100, 4096, 8 << 20)
 
 
@@ -63,7 +63,7 @@ def test_every_type_and_shape_arrives_new_or_in_place_with_any_bucket(comm, arra
         assert all(values[name] is x for name, x in into.items())
 
 
-@on_ranks(4, (HOST, DISGUISED, GPU_TORCH), blocking=False)
+@on_ranks(4, (HOST, GPU_TORCH), blocking=False)
 def test_only_the_ranks_in_to_receive_and_values_may_have_several_owners(comm, arrays):
     own = [arrays.put(np.full(n, comm.rank, "f")) for n in (2, 100_000)]
     listed = [ref for root in (0, 3) for ref in refs.share(comm, [*map(refs.Ref, own)], root)]
@@ -76,7 +76,7 @@ def test_only_the_ranks_in_to_receive_and_values_may_have_several_owners(comm, a
         assert [set(arrays.get(x).tolist()) for x in into] == wanted
 
 
-@on_ranks(2, (HOST, DISGUISED, GPU_TORCH))
+@on_ranks(2, (HOST, GPU_TORCH))
 def test_strided_arrays_and_host_memory_work_on_either_side(comm, engine):
     import torch
 
@@ -188,7 +188,7 @@ def test_one_librarys_arrays_go_into_anothers(comm):
     assert memory.tolist() == [[0, 1, 2, 3]] * 2
 
 
-@on_ranks(2, (HOST, DISGUISED, GPU_TORCH))
+@on_ranks(2, (HOST, GPU_TORCH))
 def test_plain_data_travels_with_its_types(comm):
     data = [None, True, -3, 7**9000, 1.5, math.inf, 1j, "é\ud800", b"\0\xff", (), ["list", [1]]]
     data.append({"a": {1: [b""], (2, 3): None}, "long": "x" * (9 << 20)})

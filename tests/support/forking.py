@@ -17,7 +17,10 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-_READ_LATE = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT", "PYTEST_CURRENT_TEST")
+_READ_LATE = (
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"),
+    *("PYTEST_CURRENT_TEST", "STANDIN_GPUS", "UNKIND_VERSION"),
+)
 _MOST_SERVERS = 6
 _servers = {}
 
@@ -101,8 +104,8 @@ def _serve():
 if __name__ == "__main__":
     gc.disable()
     torch = importlib.import_module("torch")
-    # Optimizers and DTensor import it too. Where there is CUDA, it starts, and cannot be forked.
-    if "libcuda" not in os.getenv("LD_PRELOAD", ""):
+    # Optimizers and DTensor import it too. In an older torch it starts CUDA, which forbids a fork.
+    if "libcuda" not in os.getenv("LD_PRELOAD", "") or torch.__version__ >= "2.16":
         importlib.import_module("torch._inductor.compile_fx")
     gc.freeze()
     gc.enable()

@@ -1,6 +1,9 @@
 """What a machine may lack, at the cost of only the tests and figures that need it."""
 
 import re
+import runpy
+from importlib.util import find_spec
+from pathlib import Path
 
 import ncclink
 
@@ -11,6 +14,21 @@ _PACKAGES = {"nccl": "nccl4py"} | {
 
 class Missing(Exception):
     """The message says what is needed. Unlike pytest's skip, it can leave a child process."""
+
+
+def require_torch_with_cuda():
+    """Skips the test otherwise. It only reads a file, since importing torch takes seconds."""
+    import pytest
+
+    if runpy.run_path(str(Path(find_spec("torch").origin).with_name("version.py")))["cuda"] is None:
+        pytest.skip("needs a torch that was built with CUDA")
+
+
+def installed_nccl():
+    """The folder of NVIDIA's wheel, which a torch with CUDA brings. Without it the test skips."""
+    import pytest
+
+    return Path(pytest.importorskip("nvidia.nccl", reason="needs NVIDIA's NCCL wheel").__path__[0])
 
 
 def reason_to_skip(error):

@@ -20,19 +20,20 @@ from tests.doubles.control import Unkind
 from tests.support import LOOPBACK
 from tests.support.arrays import CupyArrays, NumpyArrays, TorchArrays
 from tests.support.forking import with_torch_imported
-from tests.support.optional import reason_to_skip
+from tests.support.optional import reason_to_skip, require_torch_with_cuda
 
 TIMEOUT, GPU_TIMEOUT = 300, 240
 HOST, STANDIN, TORCH_CPU, OLD_HOST = "host", "torch-standin", "torch-cpu", "host-as-2.18"
-DISGUISED = "host-as-nccl"
 GPU_TORCH, GPU_CUPY = "gpu-torch", "gpu-cupy"
 GPU = (GPU_TORCH, GPU_CUPY)
+# Each test for GPUs also runs on simulated ones, where its body is given the same `engine`.
+SIMULATED_TORCH, SIMULATED_CUPY = "simulated-torch", "simulated-cupy"
+_SIMULATES = {SIMULATED_TORCH: GPU_TORCH, SIMULATED_CUPY: GPU_CUPY}
 _ARRAYS = {
     HOST: NumpyArrays(),
     OLD_HOST: NumpyArrays(),
     TORCH_CPU: TorchArrays("cpu"),
     STANDIN: TorchArrays("cuda"),
-    DISGUISED: TorchArrays("cuda"),
     GPU_TORCH: TorchArrays("cuda"),
     GPU_CUPY: CupyArrays(),
 }
@@ -71,12 +72,34 @@ def gpu_environment():
     return {"NCCLINK_LIBRARY": ""}
 
 
-def _run_on_gpus(body, ranks, environment):
+def on_any_gpus(test):
+    """For a test that starts its own processes. It gets their environment as `env`."""
+
+    def wrapper(engine, **given):
+        if engine != GPU_TORCH:
+            require_torch_with_cuda()
+        test(env=_environment(engine, 2), **given)
+
+    return _for_engines(_disguise(wrapper, test, ("env",), ["engine"]), [GPU_TORCH])
+
+
+def _for_engines(wrapper, engines, fault_on_gpus=None):
+    simulated = [each for each, real in _SIMULATES.items() if real in engines]
+    marks = {each: [pytest.mark.gpu] for each in GPU}
+    marks |= {each: [pytest.mark.simulated] for each in _SIMULATES}
+    for engine in marks if fault_on_gpus else ():  # on a real one it could hang
+        marks[engine].append(
+            pytest.mark.xfail(reason=fault_on_gpus, run=engine not in GPU, strict=True)
+        )
+    choices = [pytest.param(each, marks=marks.get(each, ())) for each in (*engines, *simulated)]
+    return pytest.mark.parametrize("engine", choices)(wrapper)
+
+
+def _run_on_gpus(body, placement, environment):
     """A GPU machine has what it has, so there a missing package or NCCL function is a skip."""
-    placement = Placement(ranks, gpu_count())
     print(placement, flush=True)
     try:
-        run_on_gpus(body, placement, GPU_TIMEOUT, {"NCCL_DEBUG": "WARN"} | environment)
+        run_on_gpus(body, placement, GPU_TIMEOUT, environment)
     except Exception as error:
         if reason := reason_to_skip(error):
             pytest.skip(reason)
@@ -85,20 +108,21 @@ def _run_on_gpus(body, ranks, environment):
 
 def _environment(engine, ranks):
     if engine in GPU:
-        return gpu_environment()
-    if engine == DISGUISED:
-        chosen = {"NCCLINK_LIBRARY": doubles.disguised_host_library(), "STANDIN_GPUS": str(ranks)}
-        return chosen | doubles.cuda_environment()
+        return gpu_environment() | {"NCCL_DEBUG": "WARN"}
+    if engine in _SIMULATES:
+        return doubles.simulated_gpus(ranks)
     if engine == OLD_HOST:
         return {"NCCLINK_LIBRARY": doubles.old_host_library()}
     return {"NCCLINK_LIBRARY": "host"} | (doubles.cuda_environment() if engine == STANDIN else {})
 
 
-def _starting(test, engine=None):
+def _starting(test, engine, environment):
     """A test that will import torch anyway gets it imported already."""
-    uses_torch = engine in (STANDIN, TORCH_CPU, DISGUISED) or re.search(
+    uses_torch = engine in (STANDIN, TORCH_CPU, SIMULATED_TORCH) or re.search(
         r"\b(import|from) torch\b|\bops\.|torch_world", inspect.getsource(test)
     )
+    if uses_torch and "libcuda" in environment.get("LD_PRELOAD", ""):
+        require_torch_with_cuda()
     return with_torch_imported() if uses_torch else contextlib.nullcontext()
 
 
@@ -112,19 +136,22 @@ def _disguise(wrapper, test, supplied, extra=()):
     return wrapper
 
 
-def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, fresh=False, **fields):
+def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, fresh=False, fault_on_gpus=None, **fields):
     """The body can ask for `comm` (made with the config `fields`), `rank` and `arrays`.
 
-    With `fresh`, torch is not imported before the body does so.
+    With `fresh`, torch is not imported before the body does so. `fault_on_gpus` describes a known
+    fault, for which the test is expected to fail there.
     """
 
     def decorate(test):
         wanted = inspect.signature(test).parameters
 
         def wrapper(engine, **given):
+            seen = _SIMULATES.get(engine, engine)
+
             def body():
                 rank = int(os.environ["RANK"])
-                own = given | {"rank": rank, "arrays": _ARRAYS[engine], "engine": engine}
+                own = given | {"rank": rank, "arrays": _ARRAYS[seen], "engine": seen}
                 if "comm" not in wanted:
                     return test(**{name: own[name] for name in wanted})
                 own["comm"] = ncclink.init(config=ncclink.Config(**fields), timeout=TIMEOUT)
@@ -133,16 +160,17 @@ def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, fresh=False, **fields):
                 own["comm"].__exit__(None, None, None)
 
             environment = LOOPBACK | _environment(engine, ranks) | (env or {})
-            if engine in GPU:
-                _run_on_gpus(body, ranks, environment)
-            else:
-                host = engine not in (OLD_HOST, DISGUISED)
-                with contextlib.nullcontext() if fresh else _starting(test, engine):
+            starting = _starting(test, engine, environment)
+            with contextlib.nullcontext() if fresh or engine in GPU else starting:
+                if seen in GPU:
+                    gpus = gpu_count() if engine in GPU else int(environment["STANDIN_GPUS"])
+                    _run_on_gpus(body, Placement(ranks, gpus), environment)
+                else:
+                    host = engine != OLD_HOST
                     ncclink.testing.run(body, ranks, TIMEOUT, host=host, env=environment)
 
-        choices = [pytest.param(e, marks=[pytest.mark.gpu] * (e in GPU)) for e in engines]
         _disguise(wrapper, test, ("comm", "rank", "arrays"), ["engine"])
-        return pytest.mark.parametrize("engine", choices)(wrapper)
+        return _for_engines(wrapper, engines, fault_on_gpus)
 
     return decorate
 
@@ -159,7 +187,7 @@ def on_unkind(version=23007, *, env=None):
 
             reported = {"UNKIND_VERSION": str(given.get("version", version))}
             environment = LOOPBACK | on_unkind_library() | reported | (env or {})
-            with _starting(test):
+            with _starting(test, None, environment):
                 ncclink.testing.run(body, 1, TIMEOUT, host=False, env=environment)
 
         return _disguise(wrapper, test, ("nccl",))

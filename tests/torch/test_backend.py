@@ -10,10 +10,9 @@ import pytest
 
 import ncclink
 from tests.support.processes import (
-    DISGUISED,
     GPU_TORCH,
     HOST,
-    STANDIN,
+    SIMULATED_TORCH,
     TORCH_CPU,
     on_ranks,
     on_unkind,
@@ -136,7 +135,7 @@ def check_object_collectives(group):
 
 
 @pytest.mark.parametrize("blocking", [True, False])
-@on_ranks(2, (TORCH_CPU, STANDIN, GPU_TORCH), env=QUIET)
+@on_ranks(2, (TORCH_CPU, GPU_TORCH), env=QUIET)
 def test_every_collective_on_a_lent_communicator_with_no_default_group(comm, arrays, blocking):
     import torch.distributed as dist
 
@@ -242,7 +241,7 @@ def test_what_it_cannot_do_raises_by_name_and_leaves_the_group_usable(comm):
     assert x.tolist() == [2, 2]
 
 
-@on_ranks(2, [DISGUISED], env=QUIET)
+@on_ranks(2, [SIMULATED_TORCH], env=QUIET)
 def test_on_nccl_the_backend_takes_only_gpus_and_a_new_torch_mixes_it_with_gloo(rank, arrays):
     import torch
     import torch.distributed as dist

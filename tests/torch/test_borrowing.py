@@ -10,6 +10,7 @@ import pytest
 import ncclink
 from ncclink._bindings._locate import HOST_LIBRARY
 from tests import doubles
+from tests.support.optional import require_torch_with_cuda
 from tests.support.processes import (
     GPU_TORCH,
     HOST,
@@ -21,7 +22,7 @@ from tests.support.processes import (
 )
 from tests.support.timing import await_file, in_thread, raises_on_ctrl_c
 
-ENGINES = (STANDIN, GPU_TORCH)
+ENGINES = (GPU_TORCH,)
 
 
 @contextlib.contextmanager
@@ -257,6 +258,7 @@ def test_torchs_other_nccl_backends_are_shared_only_where_they_show_their_handle
 
 
 def test_borrowing_from_a_torch_on_another_copy_is_refused_with_both_paths():
+    require_torch_with_cuda()
     program = """
         import ncclink, torch.distributed as dist
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)

@@ -7,12 +7,12 @@ import pytest
 
 import ncclink
 from ncclink import refs
-from tests.support.processes import DISGUISED, GPU_TORCH, HOST, on_ranks, on_unkind
+from tests.support.processes import GPU_TORCH, HOST, on_ranks, on_unkind
 
 CHECK = {"NCCLINK_CHECK": "1"}
 
 
-@on_ranks(3, (HOST, DISGUISED, GPU_TORCH), env=CHECK)
+@on_ranks(3, (HOST, GPU_TORCH), env=CHECK)
 def test_every_rank_lists_the_differences_before_any_data_moves(comm, arrays):
     x, longer, whole = (arrays.put(np.ones(n), t) for n, t in [(3, "f"), (4, "f"), (3, "i")])
     usual = "ranks 0, 1 called all_reduce(count=3, type=float32, op=sum)"

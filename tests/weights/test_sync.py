@@ -13,7 +13,7 @@ from ncclink import weights
 from ncclink.weights._planning import Planner
 from tests.refs.test_fetch import assert_equal, mixed_state
 from tests.refs.test_refusals import refused
-from tests.support.processes import DISGUISED, GPU, HOST, on_ranks
+from tests.support.processes import GPU, HOST, on_ranks
 from tests.support.usage import peak_growth
 
 LARGE = 1 << 20  # elements, which end a batch
@@ -26,7 +26,7 @@ def sync(comm, source, into, **options):
     return dict(weights.receive(comm)) if into is None else weights.receive(comm, into)
 
 
-@on_ranks(3, (HOST, DISGUISED, *GPU))
+@on_ranks(3, (HOST, *GPU))
 def test_every_type_arrives_in_place_and_one_at_a_time_from_any_form_of_source(comm, arrays):
     def state(seed):
         return mixed_state(seed) | {"larger": np.full(LARGE, seed), "last": np.full(2, seed)}

@@ -1,5 +1,6 @@
 """The cost of one call on a do-nothing NCCL, beside the unchecked call that people write."""
 
+import os
 import timeit
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,8 +10,6 @@ import ncclink
 from bench.report import Row, Samples, compare, interleave
 from ncclink._bindings import _cuda
 from tests import doubles
-from tests.doubles.control import Cuda
-from tests.support.arrays import cupy_over, cupy_stream
 
 CALLS, ROUNDS = 50_000, 31
 TENSOR = "c.allReduce(t.data_ptr(), t.data_ptr(), t.numel(), 7, 0, {})"
@@ -24,6 +23,8 @@ WORKS = {
         "t.record_stream(side); " + TENSOR.format("side.cuda_stream"),
         1.1,
     ),
+    "CuPy array, current stream": ("comm.all_reduce(a)", ARRAY.format("current().ptr"), 1.4),
+    "CuPy view of a tensor": ("comm.all_reduce(v)", ARRAY.format("current().ptr"), None),
     "CuPy array, stream=0": ("comm.all_reduce(a, stream=0)", ARRAY.format(0), 1.4),
     "CuPy array, stream=Stream.null": (
         "comm.all_reduce(a, stream=null)",
@@ -31,9 +32,6 @@ WORKS = {
         1.4,
     ),
     "CuPy array, stream=Stream()": ("comm.all_reduce(a, stream=own)", ARRAY.format("own.ptr"), 1.4),
-}
-GPU_WORKS = {  # only with a GPU can CuPy name its current stream
-    "CuPy array, current stream": ("comm.all_reduce(a)", ARRAY.format("current().ptr"), 1.4)
 }
 
 
@@ -48,22 +46,28 @@ def time_statements(statements: Mapping[str, str], names: dict[str, object], cal
     return interleave({name: timer(text) for name, text in statements.items()}, ROUNDS)
 
 
-def run_on_null_nccl(measure: Callable[[bool], Samples]) -> Samples:
-    """Calls `measure(on_gpu)` in a new process. CUDA is the real one if there is a GPU."""
-    library = doubles.build(Path(__file__).with_name("null_nccl.c"), "libnccl.so.2")
-    on_gpu = _cuda.device_count() > 0
-    environment = doubles.nccl_environment(library) | ({"LD_PRELOAD": library} if on_gpu else {})
+def run_on_null_nccl(measure: Callable[[bool], Samples], with_cupy: bool = False) -> Samples:
+    """Calls `measure(on_gpu)` in a new process. CUDA is the real one if there is a GPU.
+
+    Otherwise CuPy needs the simulated one, whose kernels would slow other measurements down.
+    """
+    library = doubles.build([Path(__file__).with_name("null_nccl.c")], "libnccl.so.2")
+    on_gpu = _cuda.device_count() > 0 and "STANDIN_SIMULATES" not in os.environ
+    if on_gpu:
+        environment = {"LD_PRELOAD": library, "NCCLINK_LIBRARY": ""}
+    else:
+        environment = doubles.simulated_gpus(1) if with_cupy else {}
+        environment |= doubles.nccl_environment(library)
     return ncclink.testing.run(partial(measure, on_gpu), 1, 600, host=False, env=environment)[0]
 
 
-def _measure(on_gpu: bool) -> Samples:
+def _measure(_on_gpu: bool) -> Samples:
     import cupy
     import cupy.cuda.nccl as nccl
-    import numpy
     import torch
 
     statements, side = {}, torch.cuda.Stream()
-    for work, (ours, by_hand, _) in (WORKS | GPU_WORKS if on_gpu else WORKS).items():
+    for work, (ours, by_hand, _) in WORKS.items():
         setup = f"set_stream({'side' if 'side stream' in work else 'default'}) => "
         statements |= {work: setup + ours, f"{work}, by hand": setup + by_hand}
     with ncclink.init() as comm:
@@ -71,9 +75,10 @@ def _measure(on_gpu: bool) -> Samples:
             "comm": comm,
             "c": nccl.NcclCommunicator(1, nccl.get_unique_id(), 0),
             "t": torch.empty(1024, device="cuda"),
-            "a": cupy.empty(1024, "f") if on_gpu else cupy_over(numpy.zeros(1024, "f")),
+            "a": cupy.empty(1024, "f"),
+            "v": cupy.from_dlpack(torch.empty(1024, device="cuda")),
             "null": cupy.cuda.Stream.null,
-            "own": cupy.cuda.Stream() if on_gpu else cupy_stream(Cuda()),
+            "own": cupy.cuda.Stream(),
             "current": cupy.cuda.get_current_stream,
             "side": side,
             "address": side.cuda_stream,
@@ -84,14 +89,10 @@ def _measure(on_gpu: bool) -> Samples:
 
 
 def rows() -> list[Row]:
-    samples, results = run_on_null_nccl(_measure), []
-    for work, (_, _, limit) in (WORKS | GPU_WORKS).items():
-        if work not in samples:
-            results.append(Row(f"call: {work}", "needs a GPU", skipped=True))
-            continue
+    samples, results = run_on_null_nccl(_measure, with_cupy=True), []
+    for work, (_, _, limit) in WORKS.items():
         pair = {"ncclink": samples[work], "by hand": samples[f"{work}, by hand"]}
         ratio, times = compare(pair, *pair)
-        results.append(
-            Row(f"call: {work}", f"{ratio:.2f} x the cost ({times})", f"<= {limit}", ratio <= limit)
-        )
+        target = (f"<= {limit}", ratio <= limit) if limit else ()
+        results.append(Row(f"call: {work}", f"{ratio:.2f} x the cost ({times})", *target))
     return results

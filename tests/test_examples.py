@@ -30,3 +30,13 @@ def test_the_weight_sync_example_passes_its_own_checks_on_any_number_of_gpus(ran
 @on_ranks(2, (HOST, GPU_TORCH))
 def test_the_expert_layer_also_compiles_once_with_inductor():
     runpy.run_path(str(ROOT / "examples" / "expert_parallel.py"))["main"]("inductor")
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_the_cupy_step_stays_in_order_on_a_stream_of_torchs_own(rank):
+    """On the default stream, where CuPy is too, it would even without `ncclink.stream`."""
+    import torch
+
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        runpy.run_path(str(ROOT / "examples" / "cupy_step_in_torch_loop.py"), run_name="__main__")

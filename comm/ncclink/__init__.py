@@ -12,6 +12,7 @@ from ._bindings._library import library_info
 from ._bindings._nccl import unique_id
 from ._calls._group import group
 from ._calls._premultiplied import premul_sum
+from ._calls._shared_stream import stream
 from ._communicator import Communicator
 from ._config._config import Config
 from ._connect import borrow, init
@@ -34,6 +35,7 @@ __all__ = [
     "init",
     "library_info",
     "premul_sum",
+    "stream",
     "unique_id",
 ]
 

@@ -4,7 +4,9 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_New
 from cpython.ref cimport Py_DECREF, Py_INCREF
 
+from ._bindings._call cimport Call
 from ._calls._group cimport OpenGroup, current_group, expose
+from ._calls._launch cimport empty_call
 from ._handle._handle cimport Handle
 
 from ._base._arguments import show
@@ -67,6 +69,7 @@ cdef int release(ncclinkTurn* turn, void* stream) except -1:
 
 cdef int end_turn(ncclinkTurn* turn, void* stream) except -1:
     cdef Handle handle
+    cdef Call call = empty_call(<size_t>stream)
     cdef OpenGroup group = current_group()
     if turn.reserved == NULL:
         raise ValueError("ncclinkRelease: this turn was not acquired, or is already released")
@@ -76,7 +79,7 @@ cdef int end_turn(ncclinkTurn* turn, void* stream) except -1:
     _, handle, previous = kept
     try:
         if group is not None:
-            return group.add_stream(handle, "ncclinkRelease", <size_t>stream)
+            return group.add_issued(handle, "ncclinkRelease", &call, None, None, False)
         handle.settle("ncclinkRelease")
         return 0 if handle.gpu is None else handle.work.note(<size_t>stream, None, None)
     finally:

@@ -7,7 +7,7 @@ from ._base._waiting import Deadline
 
 
 class _Arrays(ImmutableKind):
-    def capsule_of(self, x: Any) -> object:
+    def capsule_of(self, x: Any, stream: int = -1) -> object:
         if hasattr(x, "is_ready") and not x.is_ready():  # JAX's own wait has no way out
             deadline = Deadline("reading a JAX array", None)
             while not x.is_ready():

@@ -17,6 +17,7 @@ typedef struct {
     int root;   /* or the peer, or where OP_SEND_RECV sends */
     int source; /* where OP_SEND_RECV receives from */
     size_t stream;
+    size_t partner; /* a stream to be in order with, before and after; 0 for none, 1 for stream 0 */
     int on_stream; /* 0 for host memory, which is complete when the call returns */
 } Call;
 

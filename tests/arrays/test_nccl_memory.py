@@ -177,9 +177,9 @@ def test_no_call_does_what_a_capture_forbids(nccl):
 
 @on_unkind()
 def test_close_times_out_with_the_reason_while_a_graph_holds_the_communicator(nccl):
-    comm, stream = nccl.create(), nccl.cuda.new_stream()
+    comm, stream, x = nccl.create(), nccl.cuda.new_stream(), nccl.cuda.array()
     nccl.cuda.set_capturing(stream, True)
-    comm.all_reduce(nccl.cuda.array(), stream=stream)
+    comm.all_reduce(x, stream=stream)
     nccl.cuda.set_capturing(stream, False)
     with pytest.raises(TimeoutError, match="the CUDA graphs that captured this communicator"):
         comm.close(0.3)
@@ -201,3 +201,13 @@ def test_a_captured_collective_runs_at_each_replay(comm):
     graph.replay()
     assert x.tolist() == [8] * 4
     del graph
+
+
+@on_unkind()
+def test_a_leaked_handle_keeps_its_registered_memory(nccl):
+    (comm := nccl.create()).unsafe_get_ptr()
+    watcher = weakref.ref(comm.register(nccl.cuda.array()).array)
+    del comm
+    with pytest.warns(ResourceWarning, match="is leaked"):
+        gc.collect()
+    assert watcher() is not None

@@ -136,7 +136,7 @@ def test_torch_tensors_that_nccl_would_misread(nccl, shortcuts):
 
     from ncclink.torch._compat import tensors
 
-    assert tensors.find_shortcuts().current_cuda_stream, "torch changed: calls are now slower"
+    assert tensors.find_shortcuts().record_stream, "torch changed: calls are now slower"
     if not shortcuts:
         tensors.find_shortcuts = lambda: None
     comm = nccl.create()

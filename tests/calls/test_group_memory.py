@@ -11,7 +11,7 @@ import pytest
 
 import ncclink
 from ncclink._communicator import open_handle
-from tests.support.processes import HOST, TORCH_CPU, on_ranks, on_unkind
+from tests.support.processes import GPU_TORCH, HOST, TORCH_CPU, on_ranks, on_unkind
 from tests.support.timing import ctrl_c_at, in_thread
 
 
@@ -198,3 +198,20 @@ def test_ctrl_c_at_any_point_leaves_the_lock_free(name):
             while children:
                 children.pop().abort()
     assert point > 3
+
+
+@pytest.mark.parametrize("blocking", [True, False])
+@on_ranks(2, (TORCH_CPU, GPU_TORCH))
+def test_a_resize_drops_a_group_whose_calls_nccl_has_already(comm, arrays, blocking):
+    import torch
+
+    for resize in (lambda x: x.untyped_storage().resize_(0), lambda x: x.resize_(1 << 24)):
+        with comm.split(0, config=ncclink.Config(blocking=blocking)) as exposed:
+            exposed.unsafe_get_ptr()
+            x, other = (torch.ones(size, device=arrays.device) for size in (1 << 23, 1))
+            with pytest.raises(ncclink.Error, match="resized .* was dropped"), ncclink.group():
+                exposed.all_reduce(other), exposed.all_reduce(x)
+                resize(x)
+            assert other.item() == 1
+            if blocking:  # NCCL gives a nonblocking communicator up
+                assert not exposed.history() and exposed.all_reduce(other).item() == 2

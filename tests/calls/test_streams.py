@@ -44,7 +44,7 @@ def test_a_tensor_follows_torchs_current_stream_unless_told(nccl):
 def test_a_cupy_array_follows_cupys_current_stream(nccl):
     import cupy
 
-    # CuPy's own look-up needs a GPU; the test under the gpu marker goes through it.
+    # CuPy's own look-up needs a GPU, or the simulated one.
     nccl.cuda.device = 1
     current = cupy.cuda.ExternalStream(nccl.cuda.new_stream())
     nccl.cuda.device = 0
@@ -120,6 +120,7 @@ def test_an_array_on_another_stream_is_held_until_that_work_completes(nccl, grou
 def test_held_arrays_outlive_a_dropped_communicator(nccl):
     comm, array = nccl.create(), nccl.cuda.array()
     watcher, nccl.peer_dead = weakref.ref(array), True
+    comm.unsafe_get_ptr()  # or a thread would keep the handle, to free it
     comm.all_reduce(array, stream=nccl.cuda.new_stream())
     with pytest.warns(ResourceWarning):
         del comm, array
@@ -315,10 +316,14 @@ def test_a_stream_that_cannot_vanish_gets_its_event_only_when_someone_waits(nccl
         with ncclink.group():
             comm.all_reduce(x)
 
+    def on_cupys_stream(comm):
+        with torch.cuda.stream(torch.cuda.ExternalStream(owner.ptr)):  # since `array` is a view
+            comm.all_reduce(array)
+
     for call in (
         lambda comm: comm.all_reduce(x),
         lambda comm: comm.all_reduce(x, stream=side),
-        lambda comm: comm.all_reduce(array),
+        on_cupys_stream,
         lambda comm: comm.all_reduce(array, stream=0),
         lambda comm: comm.all_reduce(array, stream=owner),
         lambda comm: ncclink.ops.all_reduce(x, comm),

@@ -1,5 +1,6 @@
 """Data through both libraries, on the host library and on real GPUs."""
 
+import contextlib
 import inspect
 import sys
 
@@ -173,11 +174,20 @@ def test_the_backend_checks_its_arrays_against_each_other(comm, arrays):
     backend, on = ncclink.cupy.as_backend(comm), {"stream": cupy.cuda.Stream.null}
     x, out = Buffer(arrays, [[1, 2], [3, 4]]), Buffer(arrays, [[0, 0], [0, 0]])
     flat, peer = x.array.reshape(4), 1 - comm.rank
+    comm.unsafe_get_ptr()  # after which NCCL gets each call of a group at once
     for error, message, call, arguments in [
         (ValueError, "C order", backend.all_reduce, (x.array.T, out.array)),
+        (ValueError, "C order", backend.all_reduce, (x.array.T, out.array.T)),
+        (ValueError, "C order", backend.reduce, (x.array.T, out.array)),
+        (ValueError, "C order", backend.broadcast, (x.array.T,)),
+        (ValueError, "C order", backend.send, (x.array.T, peer)),
+        (ValueError, "C order", backend.recv, (out.array.T, peer)),
+        (ValueError, "not contiguous", backend.send_recv, (x.array[0], out.array[:, 0], peer)),
         (ValueError, "C order", backend.send_recv, (x.array, out.array.T, peer)),
         (ValueError, "C order", backend.all_gather, (x.array[0], out.array.T, 2)),
-        (TypeError, "types", backend.all_reduce, (x.array, out.array.view("i"))),
+        (ValueError, "count=-1", backend.all_gather, (x.array, out.array, -1)),
+        (TypeError, "CuPy array", backend.all_reduce, (np.ones(4, "f"), out.array)),
+        (TypeError, "type", backend.all_reduce, (x.array, out.array.view("i"))),
         (ValueError, "larger", backend.all_reduce, (x.array, out.array[0])),
         (ValueError, "larger", backend.reduce_scatter, (x.array, out.array, 4)),
         (ValueError, "overlap", backend.all_reduce, (flat[:3], flat[1:])),
@@ -185,5 +195,27 @@ def test_the_backend_checks_its_arrays_against_each_other(comm, arrays):
     ]:
         with pytest.raises(error, match=message):
             call(*arguments, **on)
-    backend.all_reduce(x.array.T, out.array.T, **on)
-    assert out.values() == [[2, 4], [6, 8]]
+    assert comm.history() == []
+    backend.all_reduce(x.array[0], out.array, **on)  # it may use only the start of an array
+    assert out.values() == [[2, 4], [0, 0]]
+    backend.reduce_scatter(x.array, out.array, 1, **on)
+    assert out.values() == [[2 + 2 * comm.rank, 4], [0, 0]]
+
+
+@pytest.mark.parametrize("ending", ["close", "abort"])
+@on_ranks(2, ENGINES)
+def test_a_communicator_may_end_inside_cupys_group(comm, arrays, ending):
+    import cupy.cuda.nccl as nccl
+
+    ours, x = comm.split(0), Buffer(arrays, [comm.rank + 1])
+    lent = ncclink.cupy.as_communicator(ours)
+    nccl.groupStart(), nccl.groupStart()
+    lent.allReduce(x.ptr, x.ptr, 1, FLOAT32, SUM, 0)
+    getattr(ours, ending)()
+    if ending == "close":
+        nccl.groupEnd(), nccl.groupEnd()
+        assert x.values() == [3]
+    else:
+        with contextlib.suppress(nccl.NcclError):
+            nccl.groupEnd(), nccl.groupEnd()
+    assert arrays.get(comm.all_reduce(arrays.put([1.0])))[0] == 2

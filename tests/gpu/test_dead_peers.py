@@ -1,13 +1,16 @@
 """On a GPU, a call whose peer is gone leaves a kernel spinning, which only an abort ends."""
 
+import logging.handlers
+import queue
 import time
 
 import numpy as np
 import pytest
 
 import ncclink
-from tests.support.processes import GPU, GPU_TORCH, HOST, TIMEOUT, on_ranks, python
-from tests.support.timing import await_file, in_thread
+from tests.doubles.control import Cuda
+from tests.support.processes import GPU, GPU_TORCH, HOST, SIMULATED_TORCH, TIMEOUT, on_ranks, python
+from tests.support.timing import await_file, in_thread, raises_on_ctrl_c
 
 DIES_AFTER_ONE_CALL = """
     import ctypes, os, pathlib, signal, time, ncclink
@@ -91,6 +94,45 @@ def test_abort_from_another_thread_ends_a_wait_for_a_silent_peer(comm, arrays, t
         comm.abort()
         assert isinstance(waiting.exception(60), ncclink.ClosedError)
         check_that_the_gpu_still_works(arrays)
+        (tmp_path / "done").touch()
+    await_file(tmp_path / "done")
+    comm.abort()
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_a_full_queue_leaves_the_log_ctrl_c_and_abort_working(comm, arrays, tmp_path):
+    x, stuck, logged = ones(arrays), comm.split(0, timeout=3), queue.SimpleQueue()
+    stuck.all_reduce(x), stuck.synchronize(), comm.barrier()
+
+    def fill_the_queue():
+        while True:
+            stuck.all_reduce(x)
+
+    if comm.rank == 0:
+        logging.getLogger("ncclink").addHandler(logging.handlers.QueueHandler(logged))
+        filling = in_thread(fill_the_queue)
+        assert "has not finished within 3 s" in logged.get(timeout=60).message
+        with raises_on_ctrl_c():
+            stuck.synchronize(60)
+        stuck.abort()
+        assert isinstance(filling.exception(60), ncclink.ClosedError)
+        check_that_the_gpu_still_works(arrays)
+        (tmp_path / "done").touch()
+    await_file(tmp_path / "done")
+    stuck.abort()
+
+
+@on_ranks(2, (SIMULATED_TORCH,))
+def test_a_wait_keeps_its_deadline_where_recording_its_event_blocks(comm, arrays, tmp_path):
+    """Only here can a test fill the queue to the brim without blocking."""
+    x, Cuda().queue_length = ones(arrays), 4
+    if comm.rank == 0:
+        for _ in range(4):
+            comm.all_reduce(x)
+        with raises_on_ctrl_c():
+            comm.synchronize(60)
+        with pytest.raises(TimeoutError):
+            comm.synchronize(0.2)
         (tmp_path / "done").touch()
     await_file(tmp_path / "done")
     comm.abort()

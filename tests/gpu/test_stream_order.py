@@ -1,21 +1,13 @@
 """Each input is written behind a slow kernel, and each result is read with no wait on the host."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 import ncclink
-from ncclink import refs
-from tests.gpu.libraries import A_SECOND, Torch, library_of, rounds
-from tests.support.processes import DISGUISED, GPU, GPU_TORCH, on_ranks
-
-COUNT = 1 << 16
-
-
-def filled(arrays, value):
-    return arrays.put(np.full(COUNT, value, "f"))
-
-
-def distinct(arrays, x):
-    return set(arrays.get(x).tolist())
+from ncclink import refs, weights
+from tests.gpu.libraries import A_SECOND, COUNT, Torch, distinct, filled, library_of, rounds
+from tests.support.processes import GPU, GPU_TORCH, on_ranks
 
 
 def check_order(comm, arrays, engine, call, wanted=3, *, blocks_the_host=False, label=""):
@@ -65,7 +57,7 @@ def test_memory_is_not_reused_before_a_chosen_stream_has_read_it(comm, arrays, e
         assert not library.is_busy(stream) and distinct(arrays, out) == {3}
 
 
-@on_ranks(2, (DISGUISED, GPU_TORCH))
+@on_ranks(2, (GPU_TORCH,))
 def test_torch_distributed_and_ops_keep_the_order_on_our_communicator(comm, arrays, engine):
     import torch.distributed as dist
 
@@ -77,6 +69,10 @@ def test_torch_distributed_and_ops_keep_the_order_on_our_communicator(comm, arra
 
     def waited(x):
         dist.all_reduce(x, group=group, async_op=True).wait()
+        return x
+
+    def synchronized(x):
+        dist.all_reduce(x, group=group, async_op=True).synchronize()
         return x
 
     def through_the_future(x):
@@ -93,9 +89,26 @@ def test_torch_distributed_and_ops_keep_the_order_on_our_communicator(comm, arra
             dist.isend(x, group=group, group_dst=1).wait()
         return x
 
-    for call in (synchronous, waited, through_the_future, as_an_op):
+    for call in (synchronous, waited, synchronized, through_the_future, as_an_op):
         check_order(comm, arrays, engine, call, label=call.__name__)
     check_order(comm, arrays, engine, sent, 1, label="isend")
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_ops_keep_the_order_on_torchs_own_backend(rank, arrays, engine):
+    import torch
+    import torch.distributed as dist
+
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+    dist.init_process_group("nccl")
+    ops, group, peer = ncclink.ops, dist.group.WORLD, 1 - rank
+    for call, wanted in [
+        (lambda x: ops.all_reduce(x, group), 3),
+        (lambda x: ops.sendrecv(x, group, peer, peer), peer + 1),
+        (lambda x: ops.all_gather(x, group, sizes=[COUNT] * 2)[:COUNT], 1),
+    ]:
+        check_order(SimpleNamespace(rank=rank), arrays, engine, call, wanted)
+    dist.destroy_process_group()
 
 
 @on_ranks(2, (GPU_TORCH,))
@@ -118,6 +131,46 @@ def test_weight_sync_waits_for_the_last_update_on_both_sides(comm, arrays, engin
         library.copy(x, refs.fetch(comm, shared, into=weights))
         library.copy(weights, stale)
         return x
+
+    check_order(comm, arrays, engine, sync, 2, blocks_the_host=True)
+
+
+@on_ranks(2, GPU)
+def test_a_lent_nccl4py_communicator_follows_the_current_stream(comm, arrays, engine):
+    import nccl.core
+
+    lent = ncclink.nccl4py.as_communicator(comm)
+    check_order(comm, arrays, engine, lambda x: lent.allreduce(x, x, nccl.core.SUM) or x)
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_weight_sync_asks_an_array_that_has_only_dlpack_for_its_values(comm, arrays, engine):
+    class OnlyDlpack:
+        def __init__(self, x):
+            self.__dlpack__, self.__dlpack_device__ = x.__dlpack__, x.__dlpack_device__
+
+    def sync(x):
+        refs.fetch(comm, refs.share(comm, refs.Ref(wrapped := OnlyDlpack(x)), root=1), into=wrapped)
+        return x
+
+    check_order(comm, arrays, engine, sync, 2, blocks_the_host=True)
+
+
+@on_ranks(2, GPU)
+def test_weight_sync_rearranges_strided_arrays_on_the_stream_of_their_device(comm, arrays, engine):
+    import cupy
+
+    library, wide = library_of(engine), arrays.put(np.zeros((COUNT, 2), "f"))
+    column, elsewhere = wide[:, comm.rank], (comm.device + 1) % cupy.cuda.runtime.getDeviceCount()
+
+    def sync(x):
+        library.copy(column, x)
+        with cupy.cuda.Device(elsewhere):
+            if comm.rank:
+                weights.send(comm, {"x": column})
+            else:
+                weights.receive(comm, into={"x": column})
+        return column
 
     check_order(comm, arrays, engine, sync, 2, blocks_the_host=True)
 
@@ -174,3 +227,23 @@ def test_an_async_op_overlaps_with_later_work_until_its_wait(comm, arrays, engin
         assert library.is_busy(stream) or comm.rank or cycles == 1
         stream.synchronize()
         assert distinct(arrays, y) == {3}
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_weight_sync_waits_for_a_dtensor_that_is_still_on_its_way(comm, arrays):
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    dist.init_process_group("ncclink")
+    mesh, library, out = init_device_mesh("cuda", (2,)), Torch(), filled(arrays, -1)
+    for cycles in (1, A_SECOND // 4):
+        x = DTensor.from_local(filled(arrays, cycles % 7 + 1), mesh, [Partial()])
+        library.spin(cycles if comm.rank else 1)
+        whole = x.redistribute(mesh, [Replicate()], async_op=True)
+        if comm.rank == 0:
+            weights.send(comm, {"x": whole})
+        else:
+            weights.receive(comm, into={"x": out})
+            assert distinct(arrays, out) == distinct(arrays, whole.to_local() + 0)
+    dist.destroy_process_group()

@@ -2,6 +2,7 @@ import ctypes
 import gc
 import os
 import sys
+import time
 import weakref
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 import ncclink
 from ncclink import Communicator
+from tests.support.arrays import cupy_stream
 from tests.support.processes import HOST, on_ranks, on_unkind, on_unkind_library, python
 
 
@@ -109,11 +111,38 @@ def test_from_ptr_waits_for_a_foreign_handle_and_never_frees_it(nccl):
 
 
 @on_unkind()
-def test_collecting_an_open_owner_warns_and_leaks(nccl):
-    comm = nccl.create()
-    with pytest.warns(ResourceWarning, match=r"rank 0 of 2.*leaked; call close\(\)"):
+def test_collecting_an_open_owner_warns_and_frees_it_without_its_peers(nccl):
+    comm, stream = nccl.create(timeout=1), cupy_stream(nccl.cuda)
+    nccl.peer_dead = True
+    comm.all_reduce(nccl.cuda.array(), stream=stream)
+    nccl.peer_absent = True
+    nccl.cuda.set_capturing(stream.ptr, True)
+    with pytest.warns(ResourceWarning, match=r"rank 0 of 2.*will be freed; call close\(\)"):
+        del comm
+    time.sleep(0.2)
+    nccl.cuda.set_capturing(stream.ptr, False)
+    time.sleep(1.2)
+    assert not nccl.calls("Finalize", "Abort")  # neither a capture nor the timeout cuts it short
+    nccl.cuda.complete_all()
+    nccl.await_no_handles()
+    assert nccl.names()[-2:] == ["Finalize", "Abort"]
+
+
+@pytest.mark.parametrize("user", ["pointer", "CuPy", "child"])
+@on_unkind()
+def test_collecting_an_owner_leaks_it_if_other_code_may_use_it(nccl, user):
+    comm = nccl.create(split_share=user == "child")
+    if user == "child":
+        child = comm.split(0)
+    elif user == "CuPy":  # whose call may still lie in one of its groups
+        ncclink.cupy.as_communicator(comm).allReduce(0, 0, 0, 7, 0, 0)
+    else:
+        comm.unsafe_get_ptr()
+    with pytest.warns(ResourceWarning, match="is leaked"):
         del comm
     assert nccl.endings() == []
+    if user == "child":
+        child.close()
 
 
 @on_ranks(2)

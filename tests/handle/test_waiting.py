@@ -319,3 +319,45 @@ def test_ctrl_c_as_the_helper_starts_or_ends_leaks_no_handle(nccl, step, call):
         {"create": nccl.create, "split": lambda: comm.split(0), "close": comm.close}[call]()
     comm.abort()
     nccl.await_call(*(("Destroy", 1) if call == "close" else ("Abort", 2)))
+
+
+@on_unkind()
+def test_a_barriers_own_timeout_never_stays_after_another_threads_call(nccl):
+    from ncclink._base._waiting import Deadline
+    from ncclink._calls import _launch
+    from ncclink._calls._channel import Channel
+    from ncclink._communicator import open_handle
+
+    with nccl.create(timeout=30) as comm:
+        handle = open_handle(comm, "test")
+        with Channel(handle, "weights", None, 77):
+            barrier = in_thread(_launch.barrier, handle, None, Deadline("barrier", 55))
+            time.sleep(0.2)
+            assert handle.timeout == 77
+        barrier.result(20)
+        assert handle.timeout == 30
+
+
+@pytest.mark.parametrize("call", ["fetch", "register_window"])
+@on_unkind()
+def test_memory_that_an_unfinished_call_may_reach_is_kept_until_abort(nccl, call):
+    from ncclink._bindings._tables import COLLECTIVES
+    from ncclink._calls._channel import Channel
+    from ncclink._communicator import open_handle
+
+    comm, arrays = nccl.create(blocking=False, timeout=0.5), [nccl.cuda.array()]
+    watcher, pointer = weakref.ref(arrays[0]), arrays[0].pointer
+    if call == "fetch":
+        nccl.peer_dead = True
+        with Channel(open_handle(comm, call), call) as channel:
+            channel.issue(COLLECTIVES["send"].code, pointer, pointer, 4, 1, arrays.pop())
+    else:
+        nccl.peer_absent = True
+        with pytest.raises(TimeoutError):
+            comm.register_window(arrays.pop())
+        comm.revoke()  # which ends the helper that was waiting for it
+    gc.collect()
+    assert watcher() is not None
+    comm.abort()
+    gc.collect()
+    assert watcher() is None

@@ -221,3 +221,13 @@ def test_an_nccl_that_would_free_the_handle_under_that_thread_is_left_alone(nccl
     assert nccl.endings() == []
     nccl.peer_absent = False
     nccl.await_no_handles()
+
+
+@on_unkind()
+def test_suspend_waits_for_the_work_whose_memory_it_frees(nccl):
+    comm, nccl.peer_dead = nccl.create(), True
+    comm.all_reduce(nccl.cuda.array())
+    with pytest.raises(TimeoutError, match="issued work"):
+        comm.suspend(0.1)
+    assert not nccl.calls("Suspend")
+    comm.abort()

@@ -6,6 +6,7 @@ import importlib.util
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,8 @@ import ncclink
 from ncclink._bindings._locate import HOST_FOLDER
 from tests.doubles import SHARED
 from tests.ops.cases import cases, check_gradient, inputs
-from tests.support.processes import HOST, OLD_HOST, STANDIN, TIMEOUT, on_ranks
+from tests.support.processes import GPU_TORCH, HOST, OLD_HOST, STANDIN, TIMEOUT, on_ranks, on_unkind
+from tests.support.timing import in_thread
 
 LIBRARY = Path(ncclink.get_library_dir()) / "libncclink_ops.so"
 
@@ -131,3 +133,33 @@ def test_a_group_bound_from_c_takes_cuda_tensors(comm):
     assert bind(ctypes.CDLL(LIBRARY), b"c", comm) == 0
     x = torch.tensor([comm.rank + 1.0]).to(f"cuda:{comm.device}")
     assert ops.all_gather(x, "c").cpu().tolist() == [1, 2]
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_a_barrier_on_a_group_bound_from_c_waits_for_its_stream(comm, tmp_path):
+    from ncclink import ops
+
+    assert bind(ctypes.CDLL(LIBRARY), b"c", comm) == 0
+    ops.barrier("c")
+    if comm.rank == 1:
+        time.sleep(0.5)
+        (tmp_path / "arrived").touch()
+    ops.barrier("c")
+    assert (tmp_path / "arrived").exists()
+
+
+@on_unkind()
+def test_a_group_bound_from_c_keeps_the_buffers_of_a_call_that_failed_on_its_way(nccl):
+    import torch
+
+    from ncclink import ops
+
+    comm, x = nccl.create(blocking=False), torch.empty(4, device="cuda")
+    assert bind(ctypes.CDLL(LIBRARY), b"c", comm) == 0
+    nccl.peer_absent, before = True, torch.cuda.memory_allocated()
+    calling = in_thread(ops.all_reduce, x, "c")
+    nccl.await_call("AllReduce")
+    nccl.async_error, nccl.peer_absent = 6, False
+    assert isinstance(calling.exception(20), ncclink.Error)
+    assert torch.cuda.memory_allocated() > before
+    comm.abort()

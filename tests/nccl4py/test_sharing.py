@@ -11,7 +11,6 @@ from ncclink._bindings._locate import HOST_LIBRARY
 from tests import doubles
 from tests.support.processes import (
     GPU_TORCH,
-    STANDIN,
     on_ranks,
     on_unkind,
     on_unkind_library,
@@ -21,7 +20,7 @@ from tests.support.timing import in_thread
 
 
 @pytest.mark.parametrize("blocking", [True, False])
-@on_ranks(2, (STANDIN, GPU_TORCH))
+@on_ranks(2, (GPU_TORCH,))
 def test_a_lent_communicator_moves_data_and_its_children_are_nccl4pys_own(comm, arrays, blocking):
     import nccl.core
 
@@ -159,3 +158,63 @@ def test_a_lent_communicator_can_still_explain_a_failure(nccl):
         )
     with pytest.raises(ncclink.ClosedError):
         lent.get_async_error()
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_a_lent_communicator_refuses_what_nccl_would_misread(comm, arrays):
+    import nccl.core as core
+    import torch
+
+    lent, peer = ncclink.nccl4py.as_communicator(comm), 1 - comm.rank
+    x, out, flags = arrays.put([[1, 2], [3, 4]], "f"), arrays.put([0] * 4, "f"), arrays.put([True])
+    column, flat = x[:, 0], x.view(4)
+    for message, call in [
+        ("buf is not contiguous", lambda: lent.allreduce(column, column, core.SUM)),
+        ("recvbuf is not contiguous", lambda: lent.broadcast(out[:2], recvbuf=column, root=0)),
+        ("sendbuf is not contiguous", lambda: lent.allgather(column, out)),
+        ("sendbuf is not contiguous", lambda: lent.reduce(x.t(), out, core.SUM, 1)),
+        ("sendbuf is not contiguous", lambda: lent.send(column, peer)),
+        ("recvbuf is not contiguous", lambda: lent.recv(column, peer)),
+        ("buffer is not contiguous", lambda: lent.register_buffer(column)),
+        ("negative view", lambda: lent.alltoall(torch._neg_view(x), out)),
+        ("requires grad", lambda: lent.allreduce(x, x.clone().requires_grad_(), core.SUM)),
+        ("overlap", lambda: lent.allreduce(flat[:3], flat[1:], core.SUM)),
+        ("overlap", lambda: lent.alltoall(x, x)),
+        ("cannot be cut into 2 parts", lambda: lent.reduce_scatter(flat[:3], out, core.SUM)),
+        ("peer=5", lambda: lent.send(x, 5)),
+        ("scalar is in host memory", lambda: lent.create_pre_mul_sum(torch.ones(1))),
+        ("root=2", lambda: lent.gather(out[:2], x, 2)),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    with pytest.raises(ValueError, match="overlaps that of another call"), ncclink.group():
+        lent.allreduce(out, out, core.SUM), comm.all_reduce(out)
+    with pytest.raises(ValueError, match="differ in size"), ncclink.group():
+        lent.send(x, comm.rank), lent.recv(out[:2], comm.rank)
+    assert x.tolist() == [[1, 2], [3, 4]]
+
+    doubling = lent.create_pre_mul_sum(arrays.put([2], "f"))
+    successor = arrays.put([100], "f")
+    lent.allreduce(flat, out, doubling)
+    assert out.tolist() == [4, 8, 12, 16] and successor.item() == 100
+    out.zero_()
+
+    lent.allreduce(flags, flags, core.SUM)
+    assert flags.view(torch.uint8).item() == 1
+    lent.scatter(x if comm.rank else None, out[:2], 1)
+    lent.gather(out[:2], None if comm.rank else out, 0)
+    assert out.tolist() == [[1, 2, 3, 4], [3, 4, 0, 0]][comm.rank]
+    lent.allreduce(flat[:2], out, core.MAX)  # nccl4py allows a larger result
+    assert out[:2].tolist() == [1, 2]
+
+
+def test_each_of_this_nccl4pys_calls_on_arrays_gets_our_checks():
+    program = """
+        import inspect, nccl.core
+        from ncclink.nccl4py._lent import moves_arrays
+        members = inspect.getmembers(nccl.core.Communicator, inspect.isfunction)
+        taken = {name: inspect.signature(member).parameters for name, member in members}
+        moving = {name for name, all in taken.items() if "stream" in all and "buf" in str([*all])}
+        assert moving == set(filter(moves_arrays, taken)), moving
+    """
+    assert python(program, env=on_unkind_library()).returncode == 0

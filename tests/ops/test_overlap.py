@@ -61,15 +61,16 @@ def test_it_starts_after_earlier_work_and_no_memory_is_reused_early(nccl):
         (call,) = nccl.calls("AllReduce")
         assert nccl.cuda.is_stalled(call.stream)
         assert call.send != x.data_ptr()  # so the caller may overwrite it at once
-        assert not {call.send, call.recv} & fresh_addresses()
+        assert call.send not in fresh_addresses()
         nccl.cuda.complete_all()
-        assert ops.wait(pending).data_ptr() == call.recv
+        address = ops.wait(pending).data_ptr()
         nccl.cuda.stall(own.cuda_stream)  # as a kernel that reads the result would
         del pending
     with torch.cuda.stream(torch.cuda.ExternalStream(call.stream)):
-        assert call.recv not in fresh_addresses()
-        nccl.cuda.complete_all()
-        assert call.recv in fresh_addresses()
+        assert address not in fresh_addresses()
+    with torch.cuda.stream(own):  # whose later work is in order anyway
+        assert {address, call.send} <= fresh_addresses()
+    nccl.cuda.complete_all()
     comm.close()
 
 

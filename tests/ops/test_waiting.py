@@ -99,3 +99,21 @@ def test_a_forked_child_cannot_use_the_parents_group(comm):
         os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     assert ops.all_reduce(x, comm).tolist() == [1, 1]
+
+
+@on_ranks(2, (HOST,))
+def test_an_op_waits_for_a_late_peer_on_gloo(rank):
+    import time
+
+    import torch
+    import torch.distributed as dist
+
+    from ncclink import ops
+
+    dist.init_process_group("gloo")
+    x, group = torch.full((1,), rank + 1.0), dist.group.WORLD
+    time.sleep(0.3 * rank)
+    assert ops.all_reduce(x, group).tolist() == [3]
+    time.sleep(0.3 * rank)
+    assert ops.all_gather(x, group, sizes=[1, 1]).tolist() == [1, 2]
+    dist.destroy_process_group()

@@ -10,7 +10,7 @@ import pytest
 
 import ncclink
 from ncclink import weights
-from tests.support.processes import DISGUISED, HOST, on_ranks
+from tests.support.processes import HOST, SIMULATED_TORCH, on_ranks
 from tests.weights.servers import Sglang, Vllm
 
 KEY = "sk-never-shown"
@@ -160,7 +160,7 @@ def test_a_group_pushes_its_shards_and_every_rank_hears_of_a_refusal(rank):
     dist.destroy_process_group()
 
 
-@on_ranks(1, (DISGUISED,))
+@on_ranks(1, (SIMULATED_TORCH,))
 def test_a_push_from_host_memory_goes_through_the_device(arrays):
     import torch
 
@@ -176,6 +176,9 @@ def test_a_push_from_host_memory_goes_through_the_device(arrays):
     with Vllm(1) as own:
         own.post_init_weight_transfer_engine = warm_up
         own.load = lambda *_: got.extend(own.on_workers(receive))
-        with weights.VLLM(own.url, timeout=30) as engines:
+        with weights.VLLM(own.url, timeout=8) as engines:
             engines.push({"x": torch.arange(3.0, dtype=torch.float64)}, torch.float32)
+            own.load = lambda *_: None  # so it answers although nothing has arrived
+            with pytest.raises(TimeoutError):
+                engines.push({"x": torch.ones(3, device="cuda")})
     assert got == [[0, 1, 2]]

@@ -2,9 +2,10 @@
 
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t
 
 from .._bindings._call cimport COMPLEX, DType
+from .._bindings._cuda cimport LEGACY_STREAM
 from ._dlpack_abi cimport (
     DL_CPU,
     DL_CUDA,
@@ -19,18 +20,21 @@ from ._dtypes cimport from_dlpack
 from ._kind cimport (
     COMPLETE,
     CONJUGATE,
+    FOREIGN,
+    GUARDED,
     HOST,
     NEGATIVE,
     NO_MEMORY,
     ON_STREAM,
     SOUND,
     STRIDED,
+    TO_HOLD,
     Array,
     ArrayKind,
     Resizable,
 )
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from ._kind import Unreadable
@@ -58,6 +62,10 @@ cdef struct StableGetters:  # torch's, in the order of `Shortcuts.getters`
     int (*sizes)(void*, int64_t**) noexcept
     int (*is_contiguous)(void*, c_bool*) noexcept
     int (*data)(void*, char**) noexcept
+
+cdef struct TorchStream:  # `c10::Stream`
+    int8_t device_type, device_index
+    int64_t id
 
 cdef enum:  # fixed by torch's stable interface
     TORCH_STRIDED = 0
@@ -88,7 +96,6 @@ cdef inline int convert(DLTensor* tensor, Array* array) except -1:
     array.data = tensor.data + tensor.byte_offset if tensor.data != NULL else NULL
     array.size = size
     array.dtype = from_dlpack(tensor.code, tensor.bits, tensor.lanes)
-    array.rows = tensor.shape[0] if tensor.ndim else 0
     array.flaw = STRIDED if strided and size else SOUND
     array.read_only = False
     return 0
@@ -111,11 +118,19 @@ cdef class TensorKind(ArrayKind):
     cdef Predicate is_neg, is_conj, requires_grad
     cdef void** (*version_counter)(void*) noexcept
     cdef void (*bump_version)(void*) noexcept
-    cdef int (*current_cuda_stream)(int32_t, size_t*) noexcept
+    cdef TorchStream current  # as `own_stream` last found it; an id always has the same address
+    cdef size_t current_pointer
+    cdef TorchStream (*current_torch_stream)(int8_t) noexcept
+    cdef void (*record_torch_stream)(void*, TorchStream) noexcept
+    cdef size_t storage_offset, resizable_offset
+    cdef object kept_streams
 
     def __init__(
-        self, tensor_type: type, is_grad_enabled: Callable[[], bool], shortcuts: object
+        self, tensor_type: type, is_grad_enabled: Callable[[], bool], shortcuts: object,
+        kept_streams: Container[int],
     ) -> None:
+        """`kept_streams` has the addresses of other libraries' streams that are never destroyed."""
+        self.kept_streams, self.current.device_index = kept_streams, -1
         self.api = <ExchangeApi*>PyCapsule_GetPointer(
             tensor_type.__dlpack_c_exchange_api__, b"dlpack_exchange_api"
         )
@@ -134,9 +149,13 @@ cdef class TensorKind(ArrayKind):
             self.requires_grad = <Predicate><size_t>shortcuts.requires_grad
             self.version_counter = <void** (*)(void*) noexcept><size_t>shortcuts.version_counter
             self.bump_version = <void (*)(void*) noexcept><size_t>shortcuts.bump_version
-            self.current_cuda_stream = (
-                <int (*)(int32_t, size_t*) noexcept><size_t>shortcuts.current_cuda_stream
+            self.current_torch_stream = (
+                <TorchStream (*)(int8_t) noexcept><size_t>shortcuts.current_torch_stream
             )
+            self.record_torch_stream = (
+                <void (*)(void*, TorchStream) noexcept><size_t>shortcuts.record_stream
+            )
+            self.storage_offset, self.resizable_offset = shortcuts.resizable_flag
 
     cdef inline void** member(self, x) noexcept:
         """The `at::Tensor` inside the object: one pointer, to its `TensorImpl`."""
@@ -146,19 +165,18 @@ cdef class TensorKind(ArrayKind):
         """A contiguous tensor of a type seen before, in a third of the exchange API's time."""
         cdef StableGetters* get = &self.get
         cdef int32_t layout, device_type, index, code
-        cdef int64_t size, axes
-        cdef int64_t* shape
+        cdef int64_t size
         cdef c_bool is_contiguous = False
         if (
             get.device_type(tensor, &device_type) or not TORCH_CPU <= device_type <= TORCH_CUDA
             or get.layout(tensor, &layout) or layout != TORCH_STRIDED
             or get.dtype(tensor, &code) or not 0 <= code < TORCH_TYPES or self.types[code] == NULL
             or get.is_contiguous(tensor, &is_contiguous) or not is_contiguous
-            or get.dim(tensor, &axes) or get.sizes(tensor, &shape) or get.numel(tensor, &size)
-            or get.device_index(tensor, &index) or get.data(tensor, &array.data)
+            or get.numel(tensor, &size) or get.device_index(tensor, &index)
+            or get.data(tensor, &array.data)
         ):
             return False
-        array.size, array.dtype, array.rows = size, self.types[code], shape[0] if axes else 0
+        array.size, array.dtype = size, self.types[code]
         array.device = index if device_type == TORCH_CUDA else HOST
         array.flaw, array.read_only = SOUND, False
         return True
@@ -199,9 +217,35 @@ cdef class TensorKind(ArrayKind):
         return 0
 
     cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
-        if self.current_cuda_stream == NULL or self.current_cuda_stream(array.device, stream) != 0:
+        cdef TorchStream current
+        if self.current_torch_stream == NULL:
             self.api.current_stream(DL_CUDA, array.device, stream)
+            return ON_STREAM
+        current = self.current_torch_stream(array.device)
+        if current.id != self.current.id or current.device_index != self.current.device_index:
+            self.api.current_stream(DL_CUDA, array.device, &self.current_pointer)
+            self.current = current
+        stream[0] = self.current_pointer
         return ON_STREAM
+
+    cdef bint is_foreign(self, x) except -1:
+        """torch can only resize memory that it has allocated itself."""
+        if not self.resizable_offset:
+            return self.storage_of(x).resizable() is not True
+        cdef char* storage = (<char**>(<char*>self.member(x)[0] + self.storage_offset))[0]
+        return storage == NULL or not storage[self.resizable_offset]
+
+    cdef int guard(self, x, Array* array, size_t stream) except -1:
+        """`record_stream` does nothing for a tensor that was allocated on that stream."""
+        if TensorKind.is_foreign(self, x):
+            return FOREIGN
+        if self.record_torch_stream == NULL or not self.resizable_offset:
+            return TO_HOLD * self.must_hold(x, array, self.stream_object(array.device), stream)
+        # The id of another library's stream is its address. See `recordable` for the danger.
+        if stream and <size_t>self.current.id == stream and stream not in self.kept_streams:
+            return TO_HOLD
+        self.record_torch_stream(self.member(x), self.current)
+        return GUARDED
 
     cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1:
         # Even if `stream` is current now, the tensor may have been allocated on another.
@@ -212,8 +256,8 @@ cdef class TensorKind(ArrayKind):
                 return 1
             self.latest_stream, self.latest_device = stream, array.device
             self.latest_recordable = recordable
-        if self.storage_of(x).resizable() is not True:
-            return 1  # torch only wraps this memory, as after `from_dlpack`
+        if self.is_foreign(x):
+            return 1
         self.record_stream(x, recordable)
         return 0
 
@@ -281,9 +325,13 @@ cdef class CapsuleKind(ArrayKind):
         except Exception as error:
             raise Unreadable(f"refused DLPack export ({error}); pass a plain array") from error
 
-    def capsule_of(self, x: Any) -> object:
-        # stream=-1 asks for no synchronisation: stream= does not wait for the array's own.
-        options = {"stream": -1} if x.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED) else {}
+    def ready_on_default_stream(self, x: Any) -> None:
+        self.capsule_of(x, LEGACY_STREAM)
+
+    def capsule_of(self, x: Any, stream: int = -1) -> object:
+        """The library makes `stream` wait for the values, and -1 asks for no such wait."""
+        is_on_gpu = x.__dlpack_device__()[0] in (DL_CUDA, DL_CUDA_MANAGED)
+        options = {"stream": stream} if is_on_gpu else {}
         try:
             return x.__dlpack__(max_version=(1, 0), copy=False, **options)
         except TypeError:
@@ -301,7 +349,7 @@ cdef class ImmutableKind(CapsuleKind):
     cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
         return COMPLETE
 
-    def capsule_of(self, x: Any) -> object:
+    def capsule_of(self, x: Any, stream: int = -1) -> object:
         return x.__dlpack__()  # with no stream named, the library finishes computing it first
 
     cdef object keeper(self, x, bint is_put_off):

@@ -1,6 +1,9 @@
 """What the core must know about one type of array."""
 
+import contextlib
 from typing import Any
+
+from .._base import _adapters
 
 
 class Unreadable(Exception):
@@ -18,6 +21,7 @@ cdef class ArrayKind:
     """The C methods serve every call. Adapters override the Python ones, which serve few."""
 
     library = None  # its top module, if its adapter has `allocate` and `dtype_named`
+    partner = None  # the library whose memory its arrays can be views of
     contiguous_cure = "a C-contiguous copy of {}"
 
     cdef int read(self, x, Array* array) except -1:
@@ -33,6 +37,26 @@ cdef class ArrayKind:
             return CANNOT_TELL
         stream[0] = found
         return ON_STREAM
+
+    cdef bint is_foreign(self, x) except -1:
+        """Whether `x` only wraps memory that another library owns, and may work on."""
+        return False
+
+    cdef int guard(self, x, Array* array, size_t stream) except -1:
+        """Keeps the memory from being handed out again before the work on `stream` has ended.
+
+        `own_stream` has just found that stream, but `x` may have been allocated on another. Where
+        the library cannot see to it, this returns TO_HOLD or FOREIGN, and the caller must hold `x`.
+        """
+        return GUARDED
+
+    cdef int partner_stream(self, Array* array, size_t* stream) except -1:
+        """As `own_stream`, for the partner."""
+        if self.partner_kind is None:
+            self.partner_kind = _adapters.ask_if_imported(self.partner, "kind_on_gpu")
+            if self.partner_kind is None:
+                return CANNOT_TELL
+        return self.partner_kind.own_stream(None, array, stream)
 
     cdef int must_hold(self, x, Array* array, stream, size_t pointer) except -1:
         """Whether we must keep `x` alive for work on a stream that the caller chose."""
@@ -70,8 +94,16 @@ cdef class ArrayKind:
             return None
         return x.__array_namespace__().empty(shape, dtype=x.dtype, device=x.device)
 
+    def ready_on_default_stream(self, x: Any) -> None:
+        """For an array that cannot tell its stream: has the default one wait for its values."""
+
+    def on_device_of(self, x: Any) -> contextlib.AbstractContextManager[object]:
+        """A context in which the library's operations on `x` go to the stream of its device."""
+        return contextlib.nullcontext()
+
     def assign(self, target: Any, source: Any) -> None:
-        target[...] = source
+        with self.on_device_of(target):
+            target[...] = source
 
     def note_overwritten(self, arrays: list[Any]) -> None:
         """Tells the library that the memory of these arrays was written behind its back."""

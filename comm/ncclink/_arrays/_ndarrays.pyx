@@ -6,6 +6,7 @@ from cpython.buffer cimport (
     PyBuffer_Release,
     PyObject_GetBuffer,
 )
+from cpython.object cimport PyObject
 
 from .._bindings._call cimport DType
 from ._dtypes cimport from_name
@@ -13,11 +14,13 @@ from ._kind cimport (
     ANY_DEVICE,
     CANNOT_TELL,
     COMPLETE,
+    FOREIGN,
+    GUARDED,
     HOST,
     ON_STREAM,
-    ROWS_UNREAD,
     SOUND,
     STRIDED,
+    TO_HOLD,
     Array,
     ArrayKind,
 )
@@ -71,7 +74,6 @@ cdef class BufferKind(NumpyTyped):
         PyObject_GetBuffer(x, &view, PyBUF_STRIDES)
         array.data = <char*>view.buf
         array.size = view.len // array.dtype.itemsize
-        array.rows = view.shape[0] if view.ndim else 0
         array.device = HOST
         array.flaw = SOUND if PyBuffer_IsContiguous(&view, c"C") else STRIDED
         array.read_only = view.readonly
@@ -82,18 +84,28 @@ cdef class BufferKind(NumpyTyped):
 cdef class AttributeKind(NumpyTyped):
     """CuPy, whose attributes are far faster than its DLPack export."""
 
-    cdef object data, size, dtype, c_contiguous, pointer, device_id
-    cdef object cuda
+    cdef object data, size, dtype, c_contiguous, pointer, device_id, memory
+    cdef object cuda, pooled_type
+    cdef set own_types
+    cdef dict cuda_names
+    cdef object current  # the latest current stream, whose address never changes
+    cdef size_t current_pointer
+    # Of the latest call on its pool's memory: the stream, and the arena that belongs to it.
+    cdef size_t latest_stream, chunk_offset
+    cdef object latest_arena, arena
 
     def __init__(self, array_type: type, cuda: types.ModuleType) -> None:
         """`cuda` is the module with `MemoryPointer`, `get_current_stream` and `runtime`."""
-        self.cuda = cuda
+        self.cuda, self.cuda_names = cuda, vars(cuda)
         self.data = descriptor(array_type.data)
         self.size = descriptor(array_type.size)
         self.dtype = descriptor(array_type.dtype)
         self.c_contiguous = descriptor(array_type._c_contiguous)
         self.pointer = descriptor(cuda.MemoryPointer.ptr)
         self.device_id = descriptor(cuda.MemoryPointer.device_id)
+        self.memory = descriptor(cuda.MemoryPointer.mem)
+        self.pooled_type = cuda.memory.PooledMemory
+        self.own_types = {self.pooled_type, cuda.Memory, cuda.MemoryAsync, cuda.ManagedMemory}
 
     cdef int read(self, x, Array* array) except -1:
         memory = read_descriptor(self.data, x)
@@ -103,17 +115,49 @@ cdef class AttributeKind(NumpyTyped):
         array.device = read_descriptor(self.device_id, memory)
         array.size = read_descriptor(self.size, x)
         array.dtype = self.find_dtype(read_descriptor(self.dtype, x))
-        array.rows = ROWS_UNREAD
         array.flaw = SOUND if read_descriptor(self.c_contiguous, x) is True else STRIDED
         array.read_only = False
         return 0
 
     cdef int own_stream(self, x, Array* array, size_t* stream) except -1:
         try:
-            stream[0] = self.cuda.get_current_stream(array.device).ptr
+            current = self.cuda_names["get_current_stream"](array.device)
         except self.cuda.runtime.CUDARuntimeError:  # CuPy needs a GPU to answer
             return CANNOT_TELL
+        stream[0] = self.current_pointer if current is self.current else current.ptr
+        self.current_pointer, self.current = stream[0], current
         return ON_STREAM
+
+    cdef inline object memory_of(self, x):
+        return read_descriptor(self.memory, read_descriptor(self.data, x))
+
+    cdef bint is_foreign(self, x) except -1:
+        return type(self.memory_of(x)) not in self.own_types
+
+    cdef int guard(self, x, Array* array, size_t stream) except -1:
+        """CuPy has no `record_stream`, so its pool can only be trusted with one stream's memory."""
+        memory = self.memory_of(x)
+        if type(memory) is not self.pooled_type:
+            return TO_HOLD if type(memory) in self.own_types else FOREIGN
+        if self.arena is None:
+            self.chunk_offset, self.arena = self.find_chunk(memory)
+        if not self.chunk_offset:
+            return TO_HOLD
+        chunk = <object>(<PyObject**>(<char*><PyObject*>memory + self.chunk_offset))[0]
+        arena = self if chunk is None else read_descriptor(self.arena, chunk)  # None once freed
+        if stream != self.latest_stream or arena is not self.latest_arena:
+            if arena is not self.arena_for(memory, stream):
+                return TO_HOLD
+            self.latest_stream, self.latest_arena = stream, arena
+        return GUARDED
+
+    def find_chunk(self, memory: Any) -> tuple[int, Any]:
+        """Where a `PooledMemory` keeps its chunk, or 0, and the attribute with a chunk's arena."""
+        raise NotImplementedError
+
+    def arena_for(self, memory: Any, stream: int) -> object:
+        """The part of `memory`'s pool that serves `stream`, or else a new object."""
+        raise NotImplementedError
 
     def stream_object(self, device: int) -> object:
         return self.cuda.get_current_stream(device)
@@ -143,7 +187,6 @@ cdef class InterfaceKind(ArrayKind):
             ) from error
         if interface.get("mask") is not None:
             raise Unreadable("has a mask, which NCCL would ignore; pass the data alone")
-        array.rows = ROWS_UNREAD
         array.flaw = SOUND if sound or not array.size else STRIDED
         device = _cuda.locate_pointer(<size_t>array.data) if array.data != NULL else None
         array.device = ANY_DEVICE if device is None else device

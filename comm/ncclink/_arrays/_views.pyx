@@ -4,7 +4,7 @@ cimport cython
 
 from .._bindings._call cimport DType
 from ._dtypes cimport from_name
-from ._kind cimport HOST, NO_MEMORY, ON_STREAM, SOUND, Array
+from ._kind cimport CANNOT_TELL, HOST, NO_MEMORY, ON_STREAM, SOUND, Array
 from ._reading cimport INPUT, kind_of, read_array
 
 from collections.abc import Collection, Iterable
@@ -47,12 +47,19 @@ cdef class View:
         self.has_memory = not array.size or (array.data != NULL and array.flaw != NO_MEMORY)
         self.is_plain, self.read_only = array.flaw == SOUND, array.read_only
 
-    def own_stream(self) -> int | None:
-        """The stream on which its library works on it, or None."""
-        cdef size_t stream = 0
-        if self.on_host or self.kind.own_stream(self.array, &self.described, &stream) != ON_STREAM:
-            return None
-        return stream
+    def streams(self) -> list[int]:
+        """The streams that a use of it must be in order with."""
+        cdef size_t own = 0, partner = 0
+        cdef Array* array = &self.described
+        if self.on_host:
+            return []
+        cdef int found = self.kind.own_stream(self.array, array, &own)
+        if found == CANNOT_TELL:
+            self.kind.ready_on_default_stream(self.array)
+        elif found != ON_STREAM:
+            return []
+        is_shared = self.kind.is_foreign(self.array) and self.kind.partner_stream(array, &partner)
+        return [own, partner] if is_shared and partner != own else [own]
 
 
 cpdef View usable_view(x: object, int device):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -44,6 +45,13 @@ def ask(hook_name: str, subject: object, *arguments: object) -> Any:
             hook: Callable[..., Any] | None = getattr(module, hook_name, None)
             return None if hook is None else hook(subject, *arguments)
     return None
+
+
+def ask_if_imported(library: str, hook_name: str, *arguments: object) -> Any:
+    """Calls a hook of the adapter for "torch" or "cupy", or gives None if the program lacks it."""
+    if sys.modules.get(library) is None:
+        return None
+    return getattr(hooks_of(library), hook_name)(*arguments)
 
 
 def is_extra_state(name: object) -> bool:

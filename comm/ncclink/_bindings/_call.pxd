@@ -67,7 +67,7 @@ cdef extern from "call.h" nogil:
         void* comm
         char* send
         char* recv
-        size_t count, stream
+        size_t count, stream, partner
         const int64_t* sizes
         int type, op, root, source
         bint on_stream

@@ -2,13 +2,19 @@
 
 They go to the driver, which every GPU machine has and on which every CUDA runtime in the process
 sits: a runtime's current device is the device of the driver's current context.
+
+Once a stream's queue is full, recording an event on it blocks, and any other call can then wait for
+the context's lock. So calls about events release the GIL.
 """
 
 cimport cython
 from libc.string cimport memcpy
 from posix.dlfcn cimport dlsym
 
+from functools import partial
+
 from .._base._errors import Error
+from .._base._waiting import Deadline, run_on_helper
 from . import _linker
 
 cdef enum:
@@ -197,21 +203,25 @@ cdef class Device:
         cdef void* event = NULL
         if self.spare_events:
             return <void*><size_t>self.spare_events.pop()
-        check(driver.create_event(&event, EVENT_WITHOUT_TIMING), "create an event")
+        with nogil:
+            result = driver.create_event(&event, EVENT_WITHOUT_TIMING)
+        check(result, "create an event")
         return event
 
     cdef int return_event(self, void* event) except -1:
         self.spare_events.append(<size_t>event)
         return 0
 
-    cdef int order(self, size_t first, size_t then) except -1:
+    cpdef int order(self, size_t first, size_t then) except -1:
         """Makes stream `then` wait for what stream `first` holds now."""
         cdef void* event
         cdef void* previous = self.enter()
         try:
             event = self.take_event()
             record(event, first)
-            check(driver.wait_event(<void*>then, event, 0), "order two streams")
+            with nogil:
+                result = driver.wait_event(<void*>then, event, 0)
+            check(result, "order two streams")
             self.return_event(event)
         finally:
             self.leave(previous)
@@ -237,25 +247,30 @@ cdef class Device:
     def return_scratch(self, scratch: tuple[int, int]) -> None:
         self.spare_scratch.append(scratch)
 
-    def take_buffer(self, size_t size) -> tuple[int, int]:
+    def take_buffer(self, size_t size, deadline: Deadline) -> tuple[int, int]:
         """At least `size` bytes of device memory, as (pointer, size). It replaces a smaller one."""
-        cdef size_t pointer = 0, smaller = 0
+        cdef size_t pointer = 0
         if self.spare_buffers:
             spare = self.spare_buffers.pop()
             if spare[1] >= size:
                 return spare
-            smaller = spare[0]
-            bind_late(&driver.free, b"cuMemFree_v2")
+            run_on_helper(partial(self._free, spare[0]), deadline, "the device's work to end")
         cdef void* previous = self.enter()
         with nogil:
             mode = set_capture_mode(RELAXED_CAPTURE)
-            if smaller:
-                driver.free(smaller)
             result = driver.allocate(&pointer, size)
             set_capture_mode(mode)
         self.leave(previous)
         check(result, f"allocate {size} bytes")
         return pointer, size
+
+    def _free(self, size_t pointer, _abandoned: object) -> None:
+        bind_late(&driver.free, b"cuMemFree_v2")
+        self.make_current()
+        with nogil:
+            mode = set_capture_mode(RELAXED_CAPTURE)
+            driver.free(pointer)
+            set_capture_mode(mode)
 
     def return_buffer(self, buffer: tuple[int, int]) -> None:
         self.spare_buffers.append(buffer)
@@ -271,23 +286,31 @@ cdef class Device:
 
 
 cdef int record(void* event, size_t stream) except -1:
-    return check(driver.record_event(event, <void*>stream), "record an event")
+    with nogil:
+        result = driver.record_event(event, <void*>stream)
+    return check(result, "record an event")
 
 
 cdef int has_happened(void* event) except -1:
-    cdef int mode = set_capture_mode(RELAXED_CAPTURE)
-    cdef int result = driver.query_event(event)
-    set_capture_mode(mode)
+    with nogil:
+        mode = set_capture_mode(RELAXED_CAPTURE)
+        result = driver.query_event(event)
+        set_capture_mode(mode)
     if result == NOT_READY:
         return 0
     check(result, "finish the work on a stream")
     return 1
 
 
-cdef int is_capturing(size_t stream) except -1:
-    cdef int status = 0
-    if stream > LEGACY_STREAM:
-        check(driver.is_capturing(<void*>stream, &status), "use the stream")
+def is_event_done(size_t event) -> bool:
+    """Unlike torch's `query`, it cannot invalidate a capture that another thread is making."""
+    return bool(has_happened(<void*>event))
+
+
+cpdef bint is_capturing(size_t stream) except -1:
+    cdef int status = 0, result
+    if stream > LEGACY_STREAM and (result := driver.is_capturing(<void*>stream, &status)):
+        check(result, "use the stream")
     return status != 0
 
 

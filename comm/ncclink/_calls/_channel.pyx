@@ -15,6 +15,7 @@ from .._handle._handle cimport Handle
 from ._launch cimport launch_now
 
 import mmap
+from collections.abc import Iterable
 from typing import Self
 
 from .._base._errors import Error
@@ -79,7 +80,8 @@ cdef class Channel:
             if self.buffer is not None:
                 self.handle.gpu.return_buffer(self.buffer)
             self.buffer, self.capacity = None, 0
-            self.buffer = self.handle.gpu.take_buffer(max(size, DEFAULT_BUCKET))
+            deadline = Deadline(self.caller, self.handle.timeout)
+            self.buffer = self.handle.gpu.take_buffer(max(size, DEFAULT_BUCKET), deadline)
             self.bucket, self.capacity = self.buffer
             return
         if self.host_memory is None or <size_t>len(self.host_memory) < size:
@@ -105,14 +107,14 @@ cdef class Channel:
         memmove(<void*>target, <void*>source, size)
         return 0
 
-    def follow(self, stream: int | None) -> None:
-        """Puts later staging after what `stream` holds now."""
-        if self.on_gpu and stream is not None:
+    def follow(self, streams: Iterable[int]) -> None:
+        """Puts later staging after what `streams` hold now."""
+        for stream in streams if self.on_gpu else ():
             self.handle.gpu.order(stream, self.side_stream())
 
-    def lead(self, stream: int | None) -> None:
-        """Puts later work on `stream` after our staging."""
-        if self.on_gpu and stream is not None:
+    def lead(self, streams: Iterable[int]) -> None:
+        """Puts later work on `streams` after our staging."""
+        for stream in streams if self.on_gpu else ():
             self.handle.gpu.order(self.side_stream(), stream)
 
     cpdef int issue(
@@ -124,6 +126,7 @@ cdef class Channel:
         call.operation, call.send, call.recv = <Operation>operation, <char*>send, <char*>recv
         call.count, call.type, call.op, call.root = count, nccl_type, ncclSum, root
         call.stream, call.on_stream, call.sizes = self.stream, self.on_gpu, NULL
+        call.partner = 0
         return launch_now(self.handle, self.caller, &call, owner, self.host_memory, True)
 
     def wait(self) -> None:

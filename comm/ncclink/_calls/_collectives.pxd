@@ -1,4 +1,5 @@
-from .._bindings._call cimport Operation
+from .._arrays._kind cimport Array, ArrayKind
+from .._bindings._call cimport Call, DType, Operation
 from .._handle._handle cimport Handle
 
 cdef object collective(
@@ -8,3 +9,5 @@ cdef object collective(
 cdef int transfer(
     Handle handle, str caller, Operation operation, x, peer, stream, bint below_autograd
 ) except -1
+cdef object owner_of(x, ArrayKind kind, Array* array, bint hold)
+cdef int read_reduction(Handle handle, str caller, op, const DType* dtype, Call* call) except -1

@@ -1,6 +1,6 @@
-"""From arrays to a `Call`: the rules for sizes, results, overlap, reductions and streams."""
+"""From arrays to a `Call`: the rules for sizes, results, overlap and reductions."""
 
-from .._arrays._kind cimport COMPLETE, HOST, ROWS_UNREAD, Array, ArrayKind
+from .._arrays._kind cimport Array, ArrayKind
 from .._arrays._reading cimport INPUT, OUTPUT, OUTPUT_BELOW_AUTOGRAD, SHAPE_ONLY, Use, read_array
 from .._bindings._call cimport (
     COMPLEX,
@@ -26,12 +26,11 @@ from .._bindings._call cimport (
     rows_in,
     writes_output,
 )
-from .._bindings._cuda cimport LEGACY_STREAM, is_capturing
 from ._claims cimport check_overlap
 from ._group cimport open_groups
 from ._launch cimport check_float8_reduction, check_peer, launch, launch_premultiplied, read_rank
 from ._sizes cimport read_sizes, require_rows
-from ._streams cimport learn_stream, read_stream
+from ._streams cimport choose_stream, keep_in_order, wait_for_allocation
 
 from .._base._arguments import show
 from .._bindings._tables import REDUCTIONS, not_a_reduction
@@ -73,7 +72,7 @@ cdef object collective(
         if lists is not None:
             sizes, row_shape = read_uneven(handle, caller, &call, lists, x, source_kind, &source, 0)
         elif row.input == EACH:
-            check_divisible(caller, x, source_kind, &source, ranks)
+            check_divisible(caller, x, source_kind, ranks)
     if in_place:
         out, target = x, source
     else:
@@ -121,8 +120,12 @@ cdef object collective(
     if not receives:
         target_kind = None
     cdef bint hold = choose_stream(
-        handle, caller, &call, stream, x, source_kind, &source, out, target_kind, &target
+        handle, caller, &call, stream, x, source_kind, &source, out, target_kind, &target,
+        below_autograd,
     )
+    if factor is not None and stream is None:
+        for other in factor.streams:
+            keep_in_order(handle, caller, &call, other)
     if allocates and stream is not None:
         wait_for_allocation(handle, call.stream, out, target_kind, &target)
     elif receives and not (allocates or below_autograd):
@@ -137,7 +140,7 @@ cdef object collective(
     return out if receives else None
 
 
-cdef inline object owner_of(x, ArrayKind kind, Array* array, bint hold):
+cdef object owner_of(x, ArrayKind kind, Array* array, bint hold):
     if kind is None or not (hold or open_groups or array.read_only):
         return x
     return kind.keeper(x, open_groups > 0)
@@ -157,17 +160,17 @@ cdef int transfer(
     call.send = call.recv = array.data
     call.sizes = NULL
     call.count = array.size * array.dtype.parts
-    cdef bint hold = choose_stream(handle, caller, &call, stream, x, kind, &array, None, None, NULL)
+    cdef bint hold = choose_stream(
+        handle, caller, &call, stream, x, kind, &array, None, None, NULL, below_autograd
+    )
     if use == OUTPUT:
         kind.note_written(x)
     shape = None if handle.compare is None else kind.shape(x)
     return launch(handle, caller, &call, owner_of(x, kind, &array, hold), None, hold, shape)
 
 
-cdef int check_divisible(str caller, x, ArrayKind kind, Array* array, size_t ranks) except -1:
-    if array.rows != ROWS_UNREAD and array.rows > 0 and array.rows % ranks == 0:
-        return 0
-    shape = kind.shape(x)
+cdef int check_divisible(str caller, x, ArrayKind kind, size_t ranks) except -1:
+    shape = kind.shape_of(x)
     if not shape or shape[0] % ranks:
         raise ValueError(
             f"{caller}: x has shape {shape}, which cannot be cut into {ranks} parts along axis 0; "
@@ -235,7 +238,7 @@ cdef int check_match(Handle handle, str caller, Call* call, Array* source, Array
     return 0
 
 
-cdef inline int read_reduction(
+cdef int read_reduction(
     Handle handle, str caller, op, const DType* dtype, Call* call
 ) except -1:
     cdef Failure failure
@@ -254,71 +257,3 @@ cdef inline int read_reduction(
 cdef str real_name(const DType* dtype):
     """A real factor scales both parts of a complex number."""
     return (dtypes[dtype.nccl_type].name if dtype.family == COMPLEX else dtype.name).decode()
-
-
-cdef inline bint same_stream(size_t first, size_t second) noexcept:
-    return first == second or (first <= LEGACY_STREAM and second <= LEGACY_STREAM)
-
-
-cdef inline int choose_stream(
-    Handle handle, str caller, Call* call, stream,
-    x, ArrayKind source_kind, Array* source, out, ArrayKind target_kind, Array* target,
-) except -1:
-    """Sets the call's stream, and returns whether we must hold the arrays until it is done.
-
-    An array whose kind is None takes no part.
-    """
-    cdef bint source_counts = source_kind is not None and source.device != HOST
-    cdef bint target_counts = target_kind is not None and target.device != HOST
-    cdef bint hold = False
-    cdef size_t other = 0
-    cdef int found
-    call.stream, call.on_stream = 0, source_counts or target_counts
-    if stream is not None:
-        if stream is handle.work.named:
-            call.stream = handle.work.named_pointer
-        elif read_stream(caller, stream, handle.device, &call.stream):
-            handle.work.named_pointer, handle.work.named = call.stream, stream
-        if source_counts:
-            hold = source_kind.must_hold(x, source, stream, call.stream)
-        if target_counts:
-            hold |= target_kind.must_hold(out, target, stream, call.stream)
-        if call.on_stream and not handle.work.knows(call.stream):
-            learn_stream(handle, call.stream, stream)
-        return hold
-    if source_counts:
-        found = source_kind.own_stream(x, source, &call.stream)
-        if not found:
-            ask_for_stream(caller, x)
-        hold = found == COMPLETE  # its library knows nothing of our stream
-    if target_counts:
-        if not target_kind.own_stream(out, target, &other):
-            ask_for_stream(caller, out)
-        if source_counts and not hold and not same_stream(call.stream, other):
-            raise ValueError(
-                f"{caller}: x is on stream {call.stream:#x}, but out is on stream {other:#x}; "
-                "order the two, and pass stream="
-            )
-        call.stream = other
-    if not handle.work.knows(call.stream):
-        stream = (target_kind if target_counts else source_kind).stream_object(handle.device)
-        learn_stream(handle, call.stream, stream)
-    return hold
-
-
-cdef int ask_for_stream(str caller, array) except -1:
-    raise ValueError(
-        f"{caller}: {show(array)} cannot tell which stream it is on here; pass stream="
-    )
-
-
-cdef int wait_for_allocation(
-    Handle handle, size_t stream, out, ArrayKind kind, Array* array
-) except -1:
-    """A pool hands out memory that earlier work on the current stream may still be using."""
-    cdef size_t own = 0
-    if handle.gpu is not None and array.device != HOST and kind.own_stream(out, array, &own):
-        # Only streams that are both in a capture, or both outside, may be ordered.
-        if not same_stream(own, stream) and is_capturing(own) == is_capturing(stream):
-            handle.gpu.order(own, stream)
-    return 0

@@ -17,7 +17,7 @@ cdef class OpenGroup:
 
     cdef int require_own(self, str caller) except -1
     cdef int join(self, Handle handle, str caller) except -1
-    cdef int add_stream(self, Handle handle, str caller, size_t stream) except -1
+    cdef int add_issued(self, Handle handle, str caller, Call* call, x, out, bint hold) except -1
     cdef int add(self, Handle handle, str caller, Call* call, x, out, bint hold) except -1
     cdef int issue(self) except -1
     cdef int drop_unissued(self) except -1

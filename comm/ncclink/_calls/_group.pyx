@@ -1,13 +1,15 @@
 """`group()`: NCCL's group, and all that must stay put until it ends."""
 
 cimport cython
+from libc.limits cimport INT_MAX
 
 from .._arrays._kind cimport Resizable
-from .._bindings._call cimport OP_RECV, OP_SEND, block_bytes, issue_call
+from .._bindings._call cimport OP_ALL_REDUCE, OP_RECV, OP_SEND, block_bytes, issue_call
 from .._bindings._cuda cimport Device
 from .._bindings._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
 from ._claims cimport Anchors, anchors_of
 from ._sizes cimport keep_sizes
+from ._streams cimport follow_partner, lead_partner, partner_keeper
 
 import collections
 import contextlib
@@ -20,6 +22,7 @@ from .._bindings import _newer
 from ._claims import OverlapError
 from ._tasks import is_paused, pausing_opener
 
+cdef int DEEPEST_GROUP = 64
 cdef object per_thread = threading.local()
 
 
@@ -37,6 +40,26 @@ cdef OpenGroup current_group():
 
 def is_inside_group() -> bool:
     return open_groups > 0 and current_group() is not None
+
+
+def is_any_group_open() -> bool:
+    return open_groups > 0
+
+
+def launch_foreign_groups() -> None:
+    """Makes NCCL launch what it has queued in another library's groups, and leaves those open.
+
+    NCCL has no way to ask whether this thread is in a group, other than to end it.
+    """
+    cdef int depth = 0, result = SUCCESS
+    if is_inside_group():
+        return
+    while result == SUCCESS and depth < DEEPEST_GROUP:
+        with nogil:
+            result = nccl.calls.group_end()
+        depth += result == SUCCESS or result == IN_PROGRESS
+    for _ in range(depth):  # one whose launch failed stays closed, so its own end raises
+        nccl.calls.group_start()
 
 
 def refuse_inside_group(str caller) -> None:
@@ -65,9 +88,17 @@ cdef class Entry:
     cdef Handle handle
     cdef str caller
     cdef Call call
-    cdef object x, out, sizes
+    cdef object x, out, sizes, partner
     cdef Anchors anchors
     cdef bint hold, is_ours
+
+
+cdef Entry new_entry(Handle handle, str caller, Call* call, x, out, bint hold):
+    cdef Entry entry = Entry.__new__(Entry)
+    entry.handle, entry.call, entry.x, entry.out, entry.hold = handle, call[0], x, out, hold
+    entry.caller, entry.anchors = caller, anchors_of(x, out)
+    entry.partner = partner_keeper(handle, call)
+    return entry
 
 
 @cython.final
@@ -106,20 +137,16 @@ cdef class OpenGroup:
         handle.lock.try_acquire()
         return 0
 
-    cdef int add_stream(self, Handle handle, str caller, size_t stream) except -1:
-        """Follows work that another library has queued."""
-        cdef Entry entry = Entry.__new__(Entry)
-        entry.handle, entry.call.stream, entry.call.on_stream = handle, stream, True
-        entry.caller = caller
-        self.entries.append(entry)
+    cdef int add_issued(self, Handle handle, str caller, Call* call, x, out, bint hold) except -1:
+        """Follows a call that another library has given NCCL."""
+        self.entries.append(new_entry(handle, caller, call, x, out, hold))
+        self.issued = len(self.entries)
         return 0
 
     cdef int add(self, Handle handle, str caller, Call* call, x, out, bint hold) except -1:
         """Needs the handle's lock."""
-        cdef Entry entry = Entry.__new__(Entry), partner
-        entry.handle, entry.call, entry.x, entry.out, entry.hold = handle, call[0], x, out, hold
-        entry.caller, entry.anchors, entry.is_ours = caller, anchors_of(x, out), True
-        entry.sizes = keep_sizes(&entry.call, handle.size)
+        cdef Entry entry = new_entry(handle, caller, call, x, out, hold), partner
+        entry.is_ours, entry.sizes = True, keep_sizes(&entry.call, handle.size)
         self.join(handle, caller)
         if (call.operation == OP_SEND or call.operation == OP_RECV) and call.root == handle.rank:
             # NCCL checks neither the sizes of such a pair nor, before its end, that it is one.
@@ -147,8 +174,7 @@ cdef class OpenGroup:
                     entry.anchors.follow(entry.caller, &entry.call)
             for entry in unissued:
                 self.issued += 1
-                if entry.is_ours:
-                    queue(entry)
+                queue(entry)
         except BaseException:
             self.drop_unissued()
             raise
@@ -191,12 +217,6 @@ cdef class OpenGroup:
             follow(entry)
         for handle in self.handles:
             handle.history.end(not any_on_stream(self.entries, handle))
-        for entry in self.entries:
-            if entry.anchors is not None and entry.anchors.have_moved():
-                raise Error(
-                    f"{entry.caller}: a tensor was resized after NCCL had got its address, so "
-                    "freed memory was used, and the results are wrong; resize it after the group"
-                )
         return 0
 
 
@@ -228,6 +248,8 @@ cdef int claim_pair(Claims claims, Call* first, Call* second, str caller) except
 cdef int queue(Entry entry) except -1:
     cdef Handle handle = entry.handle
     cdef int size = handle.size, rank = handle.rank, result
+    if size == 1:  # NCCL runs such a collective at once
+        follow_partner(handle, &entry.call)
     cdef void* previous = NULL if handle.gpu is None else handle.gpu.enter()
     with nogil:
         result = issue_call(&nccl.calls, &entry.call, size, rank)
@@ -244,7 +266,29 @@ cdef int follow(Entry entry) except -1:
     if not entry.call.on_stream:
         return 0
     x, out = (kept(entry.x), kept(entry.out)) if entry.hold else (None, None)
-    return entry.handle.work.note_from_any_device(entry.call.stream, x, out)
+    entry.handle.work.note_from_any_device(entry.call.stream, x, out)
+    return lead_partner(entry.handle, &entry.call)
+
+
+cdef int refuse_if_moved(OpenGroup ending) except -1:
+    """NCCL has had some calls since they were made, and a tensor can have been resized since.
+
+    It cannot take a call back, but it drops the whole group if one of its calls is invalid.
+    """
+    cdef Entry entry
+    cdef Call invalid
+    for entry in ending.entries:
+        if entry.anchors is not None and entry.anchors.have_moved():
+            invalid = entry.call
+            invalid.operation, invalid.count, invalid.sizes = OP_ALL_REDUCE, 0, NULL
+            invalid.op = INT_MAX  # a reduction that nobody has made
+            invalid.comm = <void*>entry.handle.pointer
+            issue_call(&nccl.calls, &invalid, entry.handle.size, entry.handle.rank)
+            raise Error(
+                f"{entry.caller}: a tensor was resized after NCCL had got its address, so the "
+                "group was dropped; resize it after the group"
+            )
+    return 0
 
 
 cdef int launch_all(OpenGroup ending) except -1:
@@ -279,9 +323,15 @@ cdef int launch_all(OpenGroup ending) except -1:
 
 cdef int end_outermost(OpenGroup ending) except -1:
     cdef Handle handle
+    cdef Entry entry
     try:
         try:
-            ending.issue()
+            try:
+                ending.issue()
+            finally:
+                refuse_if_moved(ending)
+                for entry in ending.entries:
+                    follow_partner(entry.handle, &entry.call)
         except BaseException:
             with contextlib.suppress(Error):  # the group must still end, and can only fail too
                 launch_all(ending)

@@ -1,6 +1,7 @@
 """The one way into NCCL for calls that move data."""
 
 cimport cython
+from libc.string cimport memset
 
 from .._bindings._call cimport (
     HAS_FLOAT8,
@@ -21,12 +22,9 @@ from .._bindings._call cimport (
 from .._bindings._cuda cimport PER_THREAD_STREAM, is_capturing
 from .._bindings._nccl cimport SUCCESS, nccl
 from ._claims cimport Anchors, anchors_of, check_overlap
-from ._group cimport OpenGroup, current_group, expose, open_groups
+from ._group cimport OpenGroup, current_group, open_groups
 from ._sizes cimport keep_sizes
-from ._streams cimport read_stream
-
-from collections.abc import Callable
-from typing import TypeVar
+from ._streams cimport follow_partner, lead_partner, partner_keeper, read_stream
 
 from .._base._arguments import integer
 from .._base._errors import UnsupportedError
@@ -34,7 +32,6 @@ from .._base._versions import format_version
 from .._base._waiting import Deadline
 from .._bindings import _newer
 
-_T = TypeVar("_T")
 cdef char host_scratch[8]
 
 
@@ -63,6 +60,7 @@ cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) ex
             handle.settle(caller)  # another library's call may be in progress
         if group is not None:
             return group.add(handle, caller, call, x, out, hold)
+        follow_partner(handle, call)
         handle.history.begin(call)
         with nogil:
             result = issue_call(&nccl.calls, call, size, rank)
@@ -76,6 +74,7 @@ cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) ex
             else:
                 handle.work.note(call.stream, None, None)
         handle.history.end(not on_gpu)
+        lead_partner(handle, call)
     finally:
         if on_gpu:
             handle.gpu.leave(previous)
@@ -118,7 +117,7 @@ cdef class PendingCall:
     """A call that waits for NCCLINK_CHECK's comparison."""
 
     cdef Call call
-    cdef object x, out, factor
+    cdef object x, out, factor, partner
     cdef bint hold
     cdef readonly Handle handle
     cdef Anchors anchors
@@ -157,6 +156,7 @@ cdef int compare_first(
     pending.x, pending.out, pending.hold, pending.factor = x, out, hold, factor
     pending.sizes = keep_sizes(&pending.call, handle.size)
     pending.shape, pending.anchors = shape, anchors_of(x, out)
+    pending.partner = partner_keeper(handle, call)
     check_stream(handle, caller, call.stream)
     cdef OpenGroup group = current_group()
     if handle.gpu is not None and call.on_stream and is_capturing(call.stream):
@@ -176,7 +176,7 @@ cdef int compare_first(
     return 0
 
 
-cdef inline int check_stream(Handle handle, str caller, size_t stream) except -1:
+cdef int check_stream(Handle handle, str caller, size_t stream) except -1:
     if stream == PER_THREAD_STREAM and handle.nonblocking:
         raise ValueError(
             f"{caller}: stream is the per-thread default stream, but a nonblocking communicator "
@@ -184,45 +184,6 @@ cdef inline int check_stream(Handle handle, str caller, size_t stream) except -1
             "that you created"
         )
     return 0
-
-
-def call_through(
-    Handle handle not None, str caller, function: Callable[[], _T], stream: int | None
-) -> _T:
-    """Lets another library's `function` use the handle as our own calls do.
-
-    `stream` is the address of the stream that it puts work on, or None.
-    """
-    cdef OpenGroup group = current_group()
-    cdef void* previous = NULL
-    if stream is not None:
-        check_stream(handle, caller, stream)
-    handle.enter(caller)
-    if handle.gpu is not None:
-        previous = handle.gpu.enter()
-    try:
-        handle.settle(caller)
-        if group is not None:
-            group.join(handle, caller)
-            if stream is not None:
-                group.add_stream(handle, caller, stream)
-        if stream is not None:
-            expose(handle)
-        result = function()
-        if group is None:
-            handle.settle(caller)
-            if stream is not None and handle.gpu is not None:
-                handle.work.note(stream, None, None)
-        return result
-    finally:
-        if handle.gpu is not None:
-            handle.gpu.leave(previous)
-        handle.lock.release()
-
-
-def check_health(Handle handle not None, str caller) -> None:
-    """Raises if the handle has ended, or if NCCL reports an error."""
-    call_through(handle, caller, lambda: None, None)
 
 
 def hold_until_done(Handle handle not None, size_t stream, arrays: object) -> None:
@@ -279,9 +240,9 @@ def launch_raw(
     """For a library that passes addresses. What NCCL would reject is checked too, because a
     nonblocking communicator does not recover from that.
     """
-    cdef Call call
-    call.operation, call.send, call.recv = <Operation>operation, <char*>send, <char*>recv
-    call.count, call.stream, call.on_stream, call.sizes = count, stream, True, NULL
+    cdef Call call = empty_call(stream)
+    call.operation, call.count = <Operation>operation, count
+    call.send, call.recv = <char*>send, <char*>recv
     cdef const Row* row = &collectives[operation]
     call.type = read_index(caller, "datatype", nccl_type, ncclNumTypes - 1, "")
     call.op = read_index(caller, "op", op, ncclNumOps - 1, "")
@@ -297,14 +258,22 @@ def launch_raw(
         check_overlap(caller, &call, handle.size, handle.rank)
     if row.reduces and call.type >= ncclFloat8e4m3:
         check_float8_reduction(handle, caller, &call)
+    handle.has_lent_calls = True
     launch(handle, caller, &call, None, None, False, None)
 
 
-cdef Call barrier_call(char* byte, size_t stream) noexcept:
+cdef Call empty_call(size_t stream) noexcept:
+    """One that moves nothing, and only stands for work on `stream`."""
     cdef Call call
-    call.operation, call.count, call.root, call.source = OP_BARRIER, 1, 0, 0
-    call.type, call.op, call.send, call.recv = ncclUint8, ncclSum, byte, byte
-    call.stream, call.on_stream, call.sizes = stream, not nccl.is_host, NULL
+    memset(&call, 0, sizeof(call))
+    call.operation, call.stream, call.on_stream = OP_BARRIER, stream, True
+    return call
+
+
+cdef Call barrier_call(char* byte, size_t stream) noexcept:
+    cdef Call call = empty_call(stream)
+    call.count, call.type, call.op, call.send, call.recv = 1, ncclUint8, ncclSum, byte, byte
+    call.on_stream = not nccl.is_host
     return call
 
 
@@ -316,7 +285,7 @@ def start_barrier(Handle handle not None, size_t byte, size_t stream) -> None:
 def barrier(Handle handle not None, stream: object, deadline: Deadline) -> None:
     """An all-reduce of one byte, and a wait for it and for all the work before it."""
     cdef Call call = barrier_call(host_scratch, 0)
-    cdef double usual = handle.timeout
+    cdef double usual
     scratch = None
     handle.work.seal()  # a capture can forbid the wait, and must do so before the peers see a call
     if call.on_stream and handle.gpu is not None:
@@ -331,12 +300,12 @@ def barrier(Handle handle not None, stream: object, deadline: Deadline) -> None:
                 "barrier: it blocks the host, so a CUDA graph cannot capture it; move it out"
             )
     call.recv = call.send
-    if deadline.seconds != usual:  # the launch can wait too
-        handle.set_timeout(deadline.seconds)
-    try:
-        launch(handle, "barrier", &call, None, None, False, None)
-    finally:
-        if deadline.seconds != usual:
+    with handle.turn(deadline):  # so that no other thread's call sees or restores this timeout
+        usual = handle.timeout
+        handle.set_timeout(deadline.seconds)  # the launch can wait too
+        try:
+            launch(handle, "barrier", &call, None, None, False, None)
+        finally:
             handle.set_timeout(usual)
     try:
         handle.synchronize(deadline)

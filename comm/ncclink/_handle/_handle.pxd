@@ -13,6 +13,8 @@ cdef class Handle:
     cdef object diagnose  # gives the error to raise in place of one that made it unusable
     cdef public object directory  # where the other ranks can be asked about a stall, or None
     cdef public object on_stall  # what the watchdog calls after it has logged one, or None
+    cdef public object on_drop  # frees it if it is collected while open, or returns False
+    cdef public bint has_lent_calls  # which may lie in a group of the other library's
     cdef public double excused_until  # a call with a longer timeout of its own may run till then
     cdef readonly History history
     cdef readonly double timeout

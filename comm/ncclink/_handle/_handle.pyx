@@ -79,12 +79,16 @@ cdef class Handle:
         self.work.orphan()
         self.history.set_state(LEFT)
         if self.owned and not self.closed:
-            # Ranks collect in no agreed order, so destroying it here could deadlock.
+            fate = "will be freed" if self.on_drop and self.on_drop(self) else "is leaked"
             warn(
                 f"an open communicator (rank {self.rank} of {self.size}) was collected, and its "
-                "NCCL handle is leaked; call close() or use `with`",
+                f"NCCL handle {fate}; call close() or use `with`",
                 ResourceWarning,
             )
+
+    def is_known_elsewhere(self) -> bool:
+        """Whether code that we cannot see may use the pointer, or may have queued calls on it."""
+        return self.has_lent_calls or self.history.log.summary.has_gaps
 
     def mark_closed(self, str reason) -> bool:
         """Returns True to the one caller that closed it."""

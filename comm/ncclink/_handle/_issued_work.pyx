@@ -3,6 +3,9 @@
 Recording an event costs a driver call. On a stream that cannot vanish, that is put off until
 someone waits, or until an array has to be let go. Any other stream may be destroyed as soon as our
 call returns, so its event is recorded at once, and it is never touched again.
+
+The watchdog comes here without the handle's lock, and CUDA's calls let other threads run. So a mark
+takes its place in the queue before its event is recorded, and counts as unfinished until then.
 """
 
 cimport cython
@@ -20,8 +23,11 @@ from .._bindings._cuda cimport (
 
 import collections
 import os
+import time
+from functools import partial
 
 from .._base._errors import Error
+from .._base._waiting import SLICE, start_thread
 
 
 cdef extern from "Python.h":
@@ -46,9 +52,14 @@ def _leave_orphans_to_the_parent():
 os.register_at_fork(after_in_child=_leave_orphans_to_the_parent)
 
 
+@cython.no_gc
 @cython.final
 cdef class Mark:
     pass
+
+
+cdef bint is_hidden_by_capture(size_t stream) except -1:
+    return is_capturing(stream) if stream else default_stream_is_forbidden()
 
 
 cdef dict held_by_id = {}  # the addresses of `Held` objects
@@ -129,35 +140,67 @@ cdef class IssuedWork:
             self.held.append(held_for(out))
         return self.record_all() if is_due else 0
 
-    cdef int record_all(self) except -1:
-        """Returns 0, and records nothing, if a capture is in the way."""
+    cdef list mark_all(self):
+        """Returns the new marks, which lack their events, or None if a capture is in the way."""
+        cdef list marks = []
         if self.unrecorded:
             previous = self.gpu.enter()
             try:
                 for stream in self.unrecorded:
-                    if is_capturing(stream) if stream else default_stream_is_forbidden():
-                        return 0
-                # Taken together, since a collection in `mark` can let another thread issue work.
-                streams, held, keepers = self.unrecorded, self.held, self.keepers
-                self.unrecorded, self.held, self.keepers, self.latest = set(), [], {}, NO_STREAM
-                for stream in streams:
-                    self.mark(stream, held, keepers)
+                    if is_hidden_by_capture(stream):
+                        return None
             finally:
                 self.gpu.leave(previous)
-        else:
-            self.keepers.clear()
-        self.named = None
-        return 1
+        # Made first, since a collection could let another thread issue work halfway through.
+        unrecorded, held, keepers = set(), [], {}
+        for stream in self.unrecorded:
+            marks.append(self.mark(stream, self.held, self.keepers))
+        self.unrecorded, self.held, self.keepers = unrecorded, held, keepers
+        self.latest, self.named = NO_STREAM, None
+        return marks
+
+    cdef int record_all(self) except -1:
+        """It records nothing if a capture is in the way."""
+        marks = self.mark_all()
+        if marks:
+            self._record(marks)
+        return 0
+
+    def _record(self, list marks) -> None:
+        """This blocks while a stream's queue is full. `reap` raises its errors."""
+        cdef Mark mark
+        cdef void* event
+        cdef void* previous = self.gpu.enter()
+        for mark in marks:
+            try:
+                event = self.gpu.take_event()
+                while is_hidden_by_capture(mark.stream):  # which another thread has just begun
+                    time.sleep(SLICE)
+                record(event, mark.stream)
+                mark.event = event
+            except Error as error:
+                mark.failure = error
+        self.gpu.leave(previous)
 
     cdef int record_now(self, size_t stream, x, out) except -1:
         if self.held:
             self.hold_for_now(None, None)
-        cdef Mark newest = self.newest
-        if newest is not None and newest.stream == stream and newest.x is x and newest.out is out:
-            if stream != PER_THREAD_STREAM:  # which is another stream in every thread
-                record(newest.event, stream)
-                return self.reap() if self.marked - self.finished > 1 else 0
-        self.mark(stream, x, out)
+        cdef Mark mark = self.newest
+        cdef void* event
+        if (
+            mark is not None and mark.stream == stream and mark.x is x and mark.out is out
+            and mark.event != NULL and not self.is_reaping
+            and stream != PER_THREAD_STREAM  # which is another stream in every thread
+        ):
+            event, mark.event = mark.event, NULL
+            try:
+                record(event, stream)
+            finally:
+                mark.event = event
+            return self.reap() if self.marked - self.finished > 1 else 0
+        event = self.gpu.take_event()
+        record(event, stream)
+        self.mark(stream, x, out).event = event
         return self.reap()
 
     cdef int note_from_any_device(self, size_t stream, x, out) except -1:
@@ -169,27 +212,35 @@ cdef class IssuedWork:
         finally:
             self.gpu.leave(previous)
 
-    cdef int mark(self, size_t stream, x, out) except -1:
+    cdef Mark mark(self, size_t stream, x, out):
         cdef Mark mark = Mark.__new__(Mark)
-        mark.event = self.gpu.take_event()
         mark.stream, mark.x, mark.out = stream, x, out
-        record(mark.event, stream)
         self.marks.append(mark)
         self.marked += 1
         self.newest = mark
-        return 0
+        return mark
 
     cdef int reap(self) except -1:
         cdef Mark oldest
-        while self.finished != self.marked:
-            oldest = self.marks[0]
-            if not has_happened(oldest.event):
-                break
-            self.marks.popleft()
-            self.finished += 1
-            self.gpu.return_event(oldest.event)
-            if oldest is self.newest:
-                self.newest = None
+        if self.is_reaping:
+            return 0
+        self.is_reaping, marks = True, self.marks
+        try:
+            while marks:
+                oldest = marks[0]
+                if oldest.failure is not None:
+                    raise oldest.failure
+                if oldest.event == NULL or not has_happened(oldest.event):
+                    break
+                if marks is not self.marks:  # another thread has called `forget`
+                    break
+                marks.popleft()
+                self.finished += 1
+                self.gpu.return_event(oldest.event)
+                if oldest is self.newest:
+                    self.newest = None
+        finally:
+            self.is_reaping = False
         return 0
 
     cdef int pin(self, x, out) except -1:
@@ -203,15 +254,28 @@ cdef class IssuedWork:
         self.pin(anything, None)
 
     def seal(self) -> int:
-        """Returns a ticket for all the work so far, to pass to `is_done`."""
-        if not self.record_all():
+        """Returns a ticket for all the work so far, to pass to `is_done`. It does not block."""
+        marks = self.mark_all()
+        if marks is None:
             raise Error(
                 "earlier work cannot be waited for while a CUDA graph is capturing its stream, or "
                 "one that waits for it; synchronize before the capture, or after it"
             )
-        self.newest = None
+        self.newest, ticket = None, self.marked
+        self._record_aside(marks)
         release_finished_orphans()
-        return self.marked
+        return ticket
+
+    def _record_aside(self, list marks) -> None:
+        """On a helper, so that a full queue cannot keep a wait from its deadline or from Ctrl-C."""
+        if marks:
+            body = partial(self._record, marks)
+            try:
+                helper = start_thread(body)
+            except BaseException:  # Ctrl-C must not leave the marks without their events
+                start_thread(body)
+                raise
+            body() if helper is None else helper.join(SLICE)
 
     def is_done(self, size_t ticket) -> bool:
         self.reap()
@@ -222,7 +286,8 @@ cdef class IssuedWork:
         marks, self.marks = self.marks, collections.deque()
         self.finished, self.newest = self.marked, None
         for mark in marks:
-            self.gpu.return_event((<Mark>mark).event)
+            if (<Mark>mark).event != NULL:
+                self.gpu.return_event((<Mark>mark).event)
         self.drop_all()
 
     def orphan(self) -> None:
@@ -235,9 +300,10 @@ cdef class IssuedWork:
 cdef int release_finished_orphans() except -1:
     cdef IssuedWork orphan
     for orphan in orphans[:]:
-        if orphan.held and not orphan.record_all():
-            continue
+        if orphan.held:
+            orphan._record_aside(orphan.mark_all())
         orphan.reap()
-        if orphan.finished == orphan.marked and not orphan.pinned and orphan in orphans:
+        is_needed = orphan.finished != orphan.marked or orphan.pinned or orphan.held
+        if not is_needed and orphan in orphans:
             orphans.remove(orphan)
     return 0

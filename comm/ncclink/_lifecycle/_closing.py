@@ -14,7 +14,7 @@ from .._bindings import _nccl
 from .._bindings._devices import make_current
 from .._bindings._nccl import IN_PROGRESS
 from .._bindings._operators import unbind_communicator
-from .._calls._group import refuse_inside_group
+from .._calls._group import is_any_group_open, launch_foreign_groups, refuse_inside_group
 from .._handle._handle import Handle, open_handles
 from ._interrupting import GRACE, evict, is_possible, resume_alone
 
@@ -78,6 +78,8 @@ def close(handle: Handle, timeout: Timeout) -> None:
         return abort(handle)
     if handle.lock.is_mine():
         raise Error("close: this thread is inside a call on the communicator; use abort()")
+    if handle.is_known_elsewhere() and not handle.closed:
+        launch_foreign_groups()  # or their end would use the freed handle
     try:
         with handle.turn(deadline):
             handle.synchronize(deadline)
@@ -152,6 +154,8 @@ def abort(handle: Handle) -> None:
 
 def _abort(handle: Handle) -> None:
     _nccl.cancel_host_waits(handle.pointer)
+    if handle.is_known_elsewhere():
+        launch_foreign_groups()
     freed = threading.Event()
 
     def end() -> int:
@@ -183,7 +187,9 @@ def _abort(handle: Handle) -> None:
     except BaseException as error:
         if handle.lock.is_mine():  # Ctrl-C came just after it was taken
             handle.lock.release()
-        if isinstance(error, TimeoutError) and handle.in_helper and is_possible():
+        # A thread in an open group holds the lock without waiting for anything.
+        is_stuck = handle.in_helper or not is_any_group_open()
+        if isinstance(error, TimeoutError) and is_stuck and is_possible():
             way = partial(evict, handle, partial(_nccl.abort, handle.pointer))
         else:
             start_thread(free_later)
@@ -207,7 +213,7 @@ def _await_aborts(latest: threading.Event, awaited: str) -> None:
         pending.append(_unfinished_aborts.pop())
     while not all(each.is_set() for each in pending):
         if any(
-            not each.owned or each.work.was_captured or _is_busy(each) for each in open_handles()
+            not each.owned or each.work.was_captured or is_busy(each) for each in open_handles()
         ):
             return _unfinished_aborts.extend(each for each in pending if not each.is_set())
         deadline.pause(awaited)
@@ -219,14 +225,14 @@ def _would_delay_exit() -> bool:
         return False
     grace = Deadline("exit", GRACE)
     try:
-        while any(map(_is_busy, open_handles())):
+        while any(map(is_busy, open_handles())):
             grace.pause("issued work")
     except TimeoutError:
         return True
     return False
 
 
-def _is_busy(handle: Handle) -> bool:
+def is_busy(handle: Handle) -> bool:
     try:
         return not handle.work.is_done(handle.work.seal())
     except Error:

@@ -25,7 +25,7 @@ def is_possible() -> bool:
 
 
 def evict(handle: Handle, stop: Callable[[], object]) -> int:
-    """Takes the lock from a helper that is inside NCCL. `stop` aborts or revokes the handle."""
+    """Takes the lock from a thread that is inside NCCL. `stop` aborts or revokes the handle."""
     stops = [stop]
 
     def stop_once() -> None:

@@ -19,6 +19,7 @@ from .._watch import _stalls, _watchdog
 from .._watch._checking import checker
 from .._watch._directory import Directory, own_card
 from ._closing import abort_unseen, discard, poll
+from ._dropping import free_dropped
 from ._interrupting import aborting_when
 
 Start = Callable[[_nccl.Slot, int, bytes, int, int], int]  # as `_nccl.init_rank`
@@ -30,6 +31,7 @@ def new_handle(
     handle = Handle(
         pointer, size, rank, device, owned, deadline.seconds, checker(), _stalls.explain
     )
+    handle.on_drop = free_dropped
     _watchdog.watch(handle)
     return handle
 

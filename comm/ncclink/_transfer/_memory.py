@@ -72,7 +72,8 @@ def are_equal(first: View, second: View) -> bool:
         return False
     cut = (boxes(first.shape, at, min(at + step, count)) for at in range(0, count, step))
     pairs = ((a[at], b[at]) for at in (itertools.chain(*cut) if first.shape else [()]))
-    return all(((x == y) | ((x != x) & (y != y))).all() for x, y in pairs)
+    with first.kind.on_device_of(a):
+        return all(((x == y) | ((x != x) & (y != y))).all() for x, y in pairs)
 
 
 def _axes(view: View) -> list[tuple[int, int]]:

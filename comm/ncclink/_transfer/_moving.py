@@ -67,15 +67,13 @@ class Transfer:
         report: Callable[[int], object] | None = None,
     ) -> None:
         """`report` is told the size of each message, once it has left or arrived."""
-        streams = set()
+        streams: set[int] = set()
         if channel.on_gpu:
             both = (
                 each if isinstance(each, list) else each.values() for each in (sources, targets)
             )
-            streams = {view.own_stream() for view in itertools.chain(*both)}
-        for stream in streams:
-            channel.follow(stream)
-        channel.wait()
+            streams.update(*(view.streams() for view in itertools.chain(*both)))
+        channel.follow(streams)
         self._exchange(channel, sources, targets, in_pieces, report)
         for source, target in self._copies:
             if address := _address(channel, targets, target):
@@ -84,11 +82,9 @@ class Transfer:
                 for out, back in zip(self._pieces(source), self._pieces(target), strict=True):
                     self._copy(channel, sources, [out], channel.bucket, True)
                     self._copy(channel, targets, [back], channel.bucket, False)
-            channel.wait()
             if report:
                 report(source.size)
-        for stream in streams:  # which wrote the strided arrays
-            channel.follow(stream)
+        channel.follow(streams)  # which wrote the strided arrays
         channel.wait()
 
     def _exchange(
@@ -111,6 +107,7 @@ class Transfer:
                 address = next(halves)
                 if sends:
                     self._copy(channel, views, message.parts, address, True)
+            # The first wait also puts the calls after the streams that the staging follows.
             if is_staged or arrived or report or number % _MOST_AHEAD == 0:
                 channel.wait()
             if arrived and not channel.on_gpu:  # a call there would keep it waiting
@@ -158,7 +155,7 @@ class Transfer:
         self, channel: Channel, view: View, part: Part, address: int, packs: bool
     ) -> None:
         """Only its library can stride or convert an array, so it goes through a plain one."""
-        kind, stream, item = view.kind, view.own_stream(), item_size(part.dtype)
+        kind, streams, item = view.kind, view.streams(), item_size(part.dtype)
         allocate = _adapters.hooks_of(str(kind.library)).allocate
         array = view.array[part.index] if part.index else view.array
         first, last = part.start // item, (part.start + part.size) // item
@@ -172,9 +169,9 @@ class Transfer:
             plain = View(allocate(tuple(piece.shape), part.dtype, device))
             if packs:
                 kind.assign(plain.array, piece)
-            channel.follow(stream)
+            channel.follow(streams)
             self._copy(channel, {0: plain}, [Part(0, part.dtype, plain.size)], address, packs)
-            channel.lead(stream)
+            channel.lead(streams)
             if view.on_host:
                 channel.wait()
             if not packs:

@@ -273,7 +273,7 @@ def _launch_agreed(
             call.withdraw()
     except BaseException as error:
         for handle, channel in channels.items():
-            handle.work.hold(channel.host_memory)
+            handle.work.hold(channel.host_memory)  # another library's group may use it at its end
             handle.mark_cut_short("NCCLINK_CHECK", error)
         error.add_note("NCCLINK_CHECK was comparing this call with the other ranks'.")
         raise

@@ -1,5 +1,6 @@
 """`cupyx.distributed`'s backend on our communicator."""
 
+import sys
 from typing import Any
 
 from ._binding import nccl  # noqa: F401  (before cupyx, which would load an NCCL of its own)
@@ -7,35 +8,35 @@ from ._binding import nccl  # noqa: F401  (before cupyx, which would load an NCC
 # isort: split
 import cupy
 from cupyx.distributed import NCCLBackend
+from cupyx.scipy import sparse
 
-from .._base._errors import UnsupportedError
+from .._arrays._views import checked_view
+from .._base._arguments import integer, show
+from .._base._errors import NcclError, UnsupportedError
 from .._calls._group import group_for
 from .._communicator import Communicator
-from ._lent import lend
+from ._lent import LentError, lend
 
 
-def _wrong_order(caller: str) -> ValueError:
-    return ValueError(
-        f"{caller}: an array is not contiguous in C order, so its values would land in other "
-        "places; pass cupy.ascontiguousarray(array)"
-    )
+def _is_in_fortran_order(x: Any) -> bool:
+    return isinstance(x, cupy.ndarray) and x.flags.f_contiguous and not x.flags.c_contiguous
 
 
-def _check_order(caller: str, x: Any, out: Any) -> None:
-    """CuPy takes Fortran order too, and sends the memory as it lies."""
-    both_fortran = x.flags.f_contiguous and out.flags.f_contiguous and x.shape == out.shape
-    if not (both_fortran or (x.flags.c_contiguous and out.flags.c_contiguous)):
-        raise _wrong_order(caller)
+def _cupy_array(caller: str, name: str, array: object) -> Any:
+    if not isinstance(array, cupy.ndarray):
+        raise TypeError(f"{caller}: {name} must be a CuPy array, not {show(array)}")
+    return array
 
 
-def _check_room(caller: str, x: Any, out: Any, reads: int, writes: int) -> None:
-    if x.dtype != out.dtype:
-        raise TypeError(f"{caller}: the arrays have the types {x.dtype} and {out.dtype}; pass one")
-    if x.size < reads or out.size < writes:
+def _first(caller: str, name: str, array: Any, count: int) -> Any:
+    """CuPy's calls may use only the start of an array."""
+    if _cupy_array(caller, name, array).size < count:
         raise ValueError(
-            f"{caller}: it reads {reads} elements and writes {writes}, but the arrays have "
-            f"{x.size} and {out.size}; pass larger ones"
+            f"{caller}: it needs {count} elements of {name}, which has {array.size}; pass a larger "
+            "array"
         )
+    # One that is not in C order is refused by the call.
+    return array.reshape(-1)[:count] if array.size > count and array.flags.c_contiguous else array
 
 
 class LentBackend(NCCLBackend):  # type: ignore[misc]
@@ -54,43 +55,69 @@ class LentBackend(NCCLBackend):  # type: ignore[misc]
         """There is no server to stop, and the communicator belongs to its owner."""
 
     def _dispatch_arg_type(self, function: str, args: tuple[Any, ...]) -> None:
-        """CuPy wraps four dense calls, and the sparse ones, in groups of its own. It neither
-        waits for those on a nonblocking communicator nor ends them after an exception.
-        """
         handle = self._comm._handle(function)
-        if not isinstance(args[0], cupy.ndarray):
-            if handle.nonblocking:
-                raise UnsupportedError(
-                    f"{function}: CuPy cannot send sparse arrays on a nonblocking communicator; "
-                    "pass dense arrays, or use blocking=True"
-                )
-        elif function in ("scatter", "gather"):
-            x, out, root, stream = args
-            getattr(self._source, function)(x, out, root=root, stream=stream)
-            return
-        elif function == "all_to_all":
-            x, out, stream = args
-            self._source.all_to_all(x, out, stream=stream)
-            return
-        elif function == "send_recv":
-            x, out, peer, stream = args
-            self._check_contiguous(out)  # before the send is queued, which nothing can undo
-            _check_order(function, x, out)
-            if peer != self.rank and -out.nbytes < out.data.ptr - x.data.ptr < x.nbytes:
-                raise ValueError(f"{function}: the arrays overlap; pass separate ones")
-            with group_for(function):
-                self.send(x, peer, stream)
-                self.recv(out, peer, stream)
-            return
-        elif function == "all_reduce" or (function == "reduce" and args[2] == self.rank):
-            _check_order(function, *args[:2])
-            _check_room(function, args[0], args[1], args[0].size, args[0].size)
-        elif function in ("reduce_scatter", "all_gather"):
-            x, out, count = args[:3]
-            if not (x.flags.c_contiguous and out.flags.c_contiguous):
-                raise _wrong_order(function)
-            whole = count * self._n_devices
-            _check_room(
-                function, x, out, *((count, whole) if "gather" in function else (whole, count))
+        handle.has_lent_calls = True
+        if not isinstance(args[0], list | tuple) and not sparse.issparse(args[0]):
+            try:
+                self._move_dense(function, *args[:-1], stream=args[-1])
+            except NcclError as error:
+                raise LentError(error.code, str(error)) from None
+        elif handle.nonblocking:  # CuPy does not wait for the groups that it makes of these
+            raise UnsupportedError(
+                f"{function}: CuPy cannot send sparse arrays on a nonblocking communicator; pass "
+                "dense arrays, or use blocking=True"
             )
-        super()._dispatch_arg_type(function, args)
+        else:
+            super()._dispatch_arg_type(function, args)
+
+    def _move_dense(self, name: str, x: Any, *others: Any, stream: object) -> None:
+        """Makes our own call of it, with all its checks."""
+        comm, size = self._source, self._n_devices
+        _cupy_array(name, "the first argument", x)
+        if name in ("all_gather", "reduce_scatter"):
+            integer(name, "count", others[1], 0, sys.maxsize)
+        for array in (x, *others[:1]):
+            if _is_in_fortran_order(array):
+                raise ValueError(
+                    f"{name}: an array is in Fortran order, so its values would land in other "
+                    "places on a rank that has C order; pass cupy.ascontiguousarray(array), or "
+                    "array.T on every rank"
+                )
+        match name, others:
+            case "all_reduce", (out, op):
+                comm.all_reduce(x, _first(name, "out_array", out, x.size), op=op, stream=stream)
+            case "reduce", (out, root, op):
+                out = _first(name, "out_array", out, x.size) if root == self.rank else None
+                comm.reduce(x, out, root=root, op=op, stream=stream)
+            case "broadcast", (root,):
+                comm.broadcast(x, root=root, stream=stream)
+            case "reduce_scatter", (out, count, op):
+                x, out = (
+                    _first(name, "in_array", x, count * size),
+                    _first(name, "out_array", out, count),
+                )
+                comm.reduce_scatter(
+                    x.ravel() if x.flags.c_contiguous else x, out, op=op, stream=stream
+                )
+            case "all_gather", (out, count):
+                x, out = (
+                    _first(name, "in_array", x, count),
+                    _first(name, "out_array", out, count * size),
+                )
+                comm.all_gather(x, out, stream=stream)
+            case "send" | "recv", (peer,):
+                getattr(comm, name)(x, peer, stream=stream)
+            case "send_recv", (out, peer):
+                # Before the send, which NCCL may get at once, and which nothing can undo.
+                start = checked_view(name, "out_array", out, comm.device).pointer - x.data.ptr
+                if peer != self.rank and -out.nbytes < start < x.nbytes:
+                    raise ValueError(f"{name}: the arrays overlap; pass separate ones")
+                with group_for(name):
+                    comm.send(x, peer, stream=stream)
+                    comm.recv(out, peer, stream=stream)
+            case "scatter" | "gather", (out, root):
+                getattr(comm, name)(x, out, root=root, stream=stream)
+            case "all_to_all", (out,):
+                comm.all_to_all(x, out, stream=stream)
+            case _:
+                raise UnsupportedError(f"{name}: ncclink does not know this call of CuPy's")

@@ -1,6 +1,8 @@
 """What the core asks about CuPy's objects."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import cupy
@@ -9,11 +11,16 @@ from .._arrays._ndarrays import AttributeKind
 from .._base._adapters import Loan, ask, hooks_of
 from .._base._errors import ClosedError
 from .._config._config import Config
+from . import _pool
 
 
 class _Arrays(AttributeKind):
-    library = "cupy"
+    library, partner = "cupy", "torch"
     contiguous_cure = "cupy.ascontiguousarray({})"
+    find_chunk, arena_for = staticmethod(_pool.find_chunk), staticmethod(_pool.arena_for)
+
+    def on_device_of(self, x: Any) -> Any:
+        return cupy.cuda.Device(x.data.device_id)
 
     def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
         try:
@@ -30,7 +37,37 @@ def _is_instance(obj: object, module_name: str, class_name: str) -> bool:
 
 
 def array_kind(x: object) -> AttributeKind | None:
-    return _Arrays(cupy.ndarray, cupy.cuda) if issubclass(type(x), cupy.ndarray) else None
+    return kind_on_gpu() if issubclass(type(x), cupy.ndarray) else None
+
+
+def kind_on_gpu() -> AttributeKind:
+    return _Arrays(cupy.ndarray, cupy.cuda)
+
+
+def stream_in_use(device: int) -> Any:
+    """The current stream, or None where CuPy has no GPU."""
+    try:
+        return cupy.cuda.get_current_stream(device)
+    except cupy.cuda.runtime.CUDARuntimeError:
+        return None
+
+
+@contextlib.contextmanager
+def using_stream(stream: Any, address: int, device: int) -> Iterator[None]:
+    if not isinstance(stream, cupy.cuda.Stream | cupy.cuda.ExternalStream):
+        if not address:
+            stream = cupy.cuda.Stream.null
+        elif hasattr(cupy.cuda.Stream, "from_external") and hasattr(stream, "__cuda_stream__"):
+            stream = cupy.cuda.Stream.from_external(stream)
+        else:
+            stream = cupy.cuda.ExternalStream(address, device)
+    with cupy.cuda.Device(device):
+        replaced = cupy.cuda.get_current_stream()
+        try:
+            with stream:
+                yield
+        finally:
+            replaced.use()  # CuPy's own block forgets a stream that was chosen with `use()`
 
 
 def dtype_named(name: str) -> Any:

@@ -10,6 +10,7 @@ from .._base._errors import ClosedError, NcclError
 from .._bindings._tables import COLLECTIVES
 from .._calls import _launch
 from .._calls._group import expose
+from .._calls._lending import check_health
 from .._communicator import Communicator, open_handle
 from .._handle._handle import Handle
 from ._binding import nccl, require_shared_library
@@ -83,7 +84,7 @@ class LentCommunicator(nccl.NcclCommunicator):  # type: ignore[misc]
     def check_async_error(self) -> None:
         caller = "check_async_error"
         try:
-            _launch.check_health(self._handle(caller), caller)
+            check_health(self._handle(caller), caller)
         except NcclError as error:
             raise LentError(error.code, str(error)) from None
 

@@ -18,8 +18,9 @@ __all__ = ["as_communicator"]
 def as_communicator(comm: _Communicator) -> _Any:
     """Lends `comm` as an `nccl.core.Communicator`, for one-sided calls and the device API.
 
-    Its calls take our lock, and `comm.synchronize()` covers them. `destroy` and `abort` release its
-    resources and end the loan, `finalize` does nothing, and `revoke` and `suspend` are refused.
-    What `split`, `shrink` and `grow` return is nccl4py's own.
+    Its calls take our lock, get our checks and follow their arrays' stream, and
+    `comm.synchronize()` covers them. `destroy` and `abort` release its resources and end the loan,
+    `finalize` does nothing, and `revoke` and `suspend` are refused. What `split`, `shrink` and
+    `grow` return is nccl4py's own.
     """
     return _lent.lend(comm)

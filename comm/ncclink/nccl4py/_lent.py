@@ -16,15 +16,27 @@ from nccl.core.buffer import NcclBuffer
 from nccl.core.cuda import get_stream_ptr
 from nccl.core.resources import CommResource
 
+from .._arrays._views import checked_view
+from .._base._arguments import integer
 from .._base._errors import ClosedError, UnsupportedError
 from .._base._waiting import Deadline
 from .._bindings import _linker, _nccl
 from .._bindings._library import require_same_nccl
 from .._bindings._tables import COLLECTIVES, Defect, has_defect
-from .._calls import _launch
-from .._calls._group import expose
+from .._calls._group import expose, is_inside_group
+from .._calls._lending import call_on_arrays, call_through
+from .._calls._shared_stream import chosen_stream
 from .._communicator import Communicator, open_handle
 from .._handle._handle import Handle
+
+# Our names for its calls on arrays, where they differ, and for those that are given no root.
+_OUR_NAMES = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    "put_signal": "send",
+}
+_WITHOUT_ROOT = {"reduce": "all_reduce", "gather": "all_gather"}
 
 
 def require_shared_library(caller: str) -> None:
@@ -75,20 +87,16 @@ class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
             raise ClosedError(f"{caller}: this nccl4py communicator was destroyed; lend it again")
         return open_handle(self._source, caller)
 
-    def _call(self, caller: str, function: Callable[[], Any], stream: int | None) -> Any:
-        handle = self._handle(caller)
+    def _is_inside_a_member(self) -> bool:
+        return self._shown is not None and self._own_handle.lock.is_mine()
 
-        def with_the_handle_shown() -> Any:
-            before, self._shown = self._shown, _bindings.Comm(handle.pointer)
-            try:
-                return function()
-            finally:
-                self._shown = before
-
-        if self._shown is not None and handle.lock.is_mine():  # one member calling another
-            return function()
-        result = _launch.call_through(handle, caller, with_the_handle_shown, stream)
-        return _guard(result, handle) if isinstance(result, CommResource) else result
+    def _with_handle_shown(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Needs the lock."""
+        before, self._shown = self._shown, _bindings.Comm(self._own_handle.pointer)
+        try:
+            return function(self, *args, **kwargs)
+        finally:
+            self._shown = before
 
     @property
     def ptr(self) -> int:
@@ -166,15 +174,68 @@ def _without_lost_tail(function: Callable[..., None]) -> Callable[..., None]:
     return reduction
 
 
+def moves_arrays(name: str) -> bool:
+    return _OUR_NAMES.get(name, name) in COLLECTIVES
+
+
+def _move(
+    lent: LentCommunicator, name: str, function: Callable[..., Any], given: dict[str, Any]
+) -> None:
+    """`given` has the arguments by name."""
+    handle, root = lent._handle(name), given.get("root")
+    kind = _OUR_NAMES.get(name, name)
+    if root is None and kind in _WITHOUT_ROOT:
+        kind = _WITHOUT_ROOT[kind]
+    elif "root" in given:
+        root = integer(name, "root", root, 0, handle.size - 1)
+    if "peer" in given:
+        peer = integer(name, "peer", given["peer"], 0, handle.size - 1)
+        if peer == handle.rank and name == kind and is_inside_group():  # NCCL checks no such pair
+            array = given["sendbuf" if name == "send" else "recvbuf"]
+            getattr(lent._source, name)(array, peer, stream=given.get("stream"))
+            return
+    is_root = root in (None, handle.rank)
+    sources = [(key, given[key]) for key in ("sendbuf", "local_buffer") if key in given]
+    source = sources[0] if sources and (is_root or kind not in ("broadcast", "scatter")) else None
+    writes = "recvbuf" in given and (is_root or kind not in ("reduce", "gather"))
+    target = ("recvbuf", given["recvbuf"]) if writes else None
+    op = int(given.get("op", nccl.core.SUM))
+
+    def call(stream: int, fitted_op: int) -> None:
+        changes = {"stream": stream} | (
+            {} if fitted_op == op else {"op": nccl.core.NcclRedOp(fitted_op)}
+        )
+        lent._with_handle_shown(function, **given | changes)
+
+    code = COLLECTIVES[kind].code
+    call_on_arrays(handle, name, call, code, source, target, op, root or 0, given.get("stream"))
+
+
 def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    queues_work = "stream" in inspect.signature(function).parameters
+    signature = inspect.signature(function)
     if name in COLLECTIVES and COLLECTIVES[name].reduces:  # its allreduce calls its reduce
         function = _without_lost_tail(function)
 
     @functools.wraps(function)
     def member(self: LentCommunicator, *arguments: Any, **keywords: Any) -> Any:
-        stream = get_stream_ptr(keywords.get("stream")) if queues_work else None
-        return self._call(name, lambda: function(self, *arguments, **keywords), stream)
+        handle, stream = self._handle(name), None
+        if self._is_inside_a_member():
+            return function(self, *arguments, **keywords)
+        given = signature.bind(self, *arguments, **keywords).arguments
+        if moves_arrays(name):
+            return _move(self, name, function, dict(list(given.items())[1:]))
+        arrays = {key: given[key] for key in ("buffer", "scalar") if key in given}
+        for key, array in arrays.items():
+            is_value = isinstance(array, int | float) or hasattr(array, "__array_interface__")
+            if key == "buffer" or not is_value:
+                checked_view(name, key, array, handle.device)
+        if "stream" in signature.parameters:
+            stream = given.get("stream")
+            stream = chosen_stream(handle.device) if stream is None else get_stream_ptr(stream)
+            keywords["stream"] = stream
+        call = functools.partial(self._with_handle_shown, function, *arguments, **keywords)
+        result = call_through(handle, name, call, stream)
+        return _guard(result, handle, arrays) if isinstance(result, CommResource) else result
 
     return member
 
@@ -188,7 +249,7 @@ for _name, _member in vars(nccl.core.Communicator).items():
         setattr(LentCommunicator, _name, _checked(_name, _member))
 
 
-def _guard(resource: Any, handle: Handle) -> Any:
+def _guard(resource: Any, handle: Handle, arrays: object) -> Any:
     """A window or the like has its own copy of the handle, and may outlive the loan."""
     check, deallocate = resource._check_valid, resource._deallocate
     caller = type(resource).__name__
@@ -199,7 +260,8 @@ def _guard(resource: Any, handle: Handle) -> Any:
 
     def deallocate_if_alive() -> None:
         if not handle.is_closed():  # otherwise NCCL has freed it with the communicator
-            _launch.call_through(handle, caller, deallocate, None)
+            call_through(handle, caller, deallocate, None)
 
     resource._check_valid, resource._deallocate = check_with_handle, deallocate_if_alive
+    resource._ncclink_arrays = arrays  # of which nccl4py keeps only the addresses
     return resource

@@ -10,6 +10,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,8 +28,22 @@ ARGUMENTS = {
     "wait": f"Tensor ticket, Tensor like, SymInt[] shape, {_PACKED}",  # like `x`, but empty
 }
 _numbers = itertools.count(1)
-_running: dict[float, tuple[Tensor, Any]] = {}  # by ticket: the result, and the event of its end
 _per_thread = threading.local()
+
+
+@dataclass
+class _Running:
+    """An op between its two halves.
+
+    The side stream's tensors come from the memory of the stream that started it, and are held until
+    a stream has waited. `record_stream` would keep them from reuse until the GPU had caught up.
+    """
+
+    tensors: list[Tensor] = field(default_factory=list)  # the last is the result
+    end: Any = None  # an event
+
+
+_running: dict[float, _Running] = {}  # by ticket
 
 
 @functools.cache
@@ -41,23 +56,31 @@ def _new_ticket(number: float) -> Tensor:
     return torch.full((1,), number, dtype=torch.float64, device="cpu")
 
 
+def _abandon(number: float) -> None:
+    for tensor in _running.pop(number, _Running()).tensors:
+        if tensor.is_cuda:
+            tensor.record_stream(_side_stream(tensor.device))
+
+
 @dispatcher.hide_from_dynamo
 def start(x: Tensor, *packed: Any) -> Tensor:
     operator, others = unpack(*packed)
-    x = x.detach()
+    x, ticket = x.detach(), _new_ticket(number := next(_numbers))
+    running = _running[number] = _Running()
+    weakref.finalize(ticket.untyped_storage(), _abandon, number)
     if x.is_cuda:
         side = _side_stream(x.device)
         if operator.collective.has_input and x.untyped_storage().nbytes():
-            x = x.clone(memory_format=torch.contiguous_format)
-            x.record_stream(side)
+            running.tensors.append(x := x.clone(memory_format=torch.contiguous_format))
+        running.tensors.append(
+            result := x.new_empty(_rules.result_shape(operator, x.shape, others))
+        )
         side.wait_stream(torch.cuda.current_stream(x.device))
         with torch.cuda.stream(side):
-            running = _gradients.call(operator, x, others), side.record_event()
+            result.copy_(_gradients.call(operator, x, others))
+            running.end = side.record_event()
     else:
-        running = _gradients.call(operator, x, others), None
-    ticket = _new_ticket(number := next(_numbers))
-    _running[number] = running
-    weakref.finalize(ticket.untyped_storage(), _running.pop, number, None)
+        running.tensors.append(_gradients.call(operator, x, others))
     if getattr(_per_thread, "is_gradient", False):  # which autograd may copy, to add or to stack it
         derivatives.keep_for_this_pass(ticket)
     return ticket
@@ -69,12 +92,13 @@ def wait(ticket: Tensor, like: Tensor, shape: Sequence[int], *packed: Any) -> Te
         return fake_wait(ticket, like, shape, *packed).zero_()
     if number not in _running:
         raise Error("wait: this op's result has been taken already, or is in another process")
-    result, event = _running.pop(number)
-    if event is not None:
-        stream = torch.cuda.current_stream(result.device)
-        stream.wait_event(event)
-        result.record_stream(stream)
-    return result
+    running = _running.pop(number)
+    if running.end is not None:
+        stream = torch.cuda.current_stream(running.tensors[-1].device)
+        stream.wait_event(running.end)
+        for tensor in running.tensors:
+            tensor.record_stream(stream)  # which does nothing on the stream that started the op
+    return running.tensors[-1]
 
 
 def fake_start(x: Tensor, *packed: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """What the core asks about torch's objects."""
 
+import contextlib
 import datetime
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .._arrays._dlpack import TensorKind
-from .._base._adapters import Loan
+from .._base._adapters import Loan, ask
 from .._base._errors import UnsupportedError
 from .._config._config import Config
 from . import _modules, _shards
@@ -15,7 +16,10 @@ from ._compat import groups, profiler, tensors
 
 _LONGEST_STORE_TIMEOUT = 86400.0
 _LEGACY_STREAM = 1
-current_stream, lasts_while_held = torch.cuda.current_stream, tensors.is_pooled_stream
+# torch takes every stream to last for ever: it returns to one in backward, and when a tensor is
+# freed. So these are the other libraries' streams that we have given it, by address.
+_kept_streams: dict[int, object] = {}
+current_stream = torch.cuda.current_stream
 profiled, profiler_switch = profiler.profiled, profiler.switch
 rpc_workers, shard_of = groups.rpc_workers, _shards.shard_of
 outdated_copies = _shards.outdated_copies
@@ -25,7 +29,7 @@ bare_names, held_at, modules_along = _modules.bare_names, tensors.held_at, tenso
 
 
 class _Tensors(TensorKind):
-    library = "torch"
+    library, partner = "torch", "cupy"
     contiguous_cure = "{}.contiguous()"
 
     def strides(self, x: Any) -> Any:
@@ -56,10 +60,35 @@ class _Tensors(TensorKind):
 
 
 def array_kind(x: object) -> TensorKind | None:
-    if not isinstance(x, torch.Tensor):
-        return None
+    return _tensor_kind() if isinstance(x, torch.Tensor) else None
+
+
+def _tensor_kind() -> TensorKind:
     tensors.require_exchange_api()
-    return _Tensors(torch.Tensor, torch.is_grad_enabled, tensors.find_shortcuts())
+    return _Tensors(torch.Tensor, torch.is_grad_enabled, tensors.find_shortcuts(), _kept_streams)
+
+
+def kind_on_gpu() -> TensorKind | None:
+    return _tensor_kind() if torch.cuda.is_initialized() else None
+
+
+def stream_in_use(device: int) -> object:
+    """The current stream, or None where torch has no GPU."""
+    return current_stream(device) if torch.cuda.is_available() else None
+
+
+def using_stream(stream: Any, address: int, device: int) -> contextlib.AbstractContextManager[Any]:
+    if address <= _LEGACY_STREAM:
+        stream = torch.cuda.default_stream(device)
+    elif not isinstance(stream, torch.Stream):
+        if ask("lasts_while_held", stream):
+            _kept_streams.setdefault(address, stream)
+        stream = torch.cuda.ExternalStream(address, device)
+    return torch.cuda.stream(stream)
+
+
+def lasts_while_held(stream: Any) -> bool:
+    return tensors.is_pooled_stream(stream) or getattr(stream, "cuda_stream", 0) in _kept_streams
 
 
 def dtype_named(name: str) -> Any:

@@ -10,8 +10,10 @@ import torch.distributed as dist
 
 from .._base._errors import ClosedError, Error, UnsupportedError
 from .._base._waiting import Deadline, start_thread
+from .._bindings._cuda import is_capturing, is_event_done
 from .._calls._group import group_for, is_inside_group
-from .._calls._launch import check_health, hold_until_done
+from .._calls._launch import hold_until_done
+from .._calls._lending import check_health
 from .._communicator import Communicator, open_handle, view_for_backend
 from .._handle._handle import Handle
 from .._handle._history import TIMED_OUT
@@ -65,6 +67,7 @@ class Work(dist.Work):
         self.launcher, self.caller = launcher, caller
         self.steps: list[Step] = []
         self.tensors: list[Tensor] = []  # held until a stream has been made to wait for the work
+        self.storages: list[torch.UntypedStorage] = []  # of those, if the work is on a side stream
         self.results = list(results)
 
     def _require_running(self) -> None:
@@ -93,6 +96,7 @@ class Work(dist.Work):
                 self._require_running()
             torch.cuda.current_stream(handle.device).wait_event(self.end)
         self.tensors.clear()
+        self.storages.clear()
         return True
 
     def synchronize(self) -> None:
@@ -130,11 +134,16 @@ class Work(dist.Work):
         if self.steps:
             self.launcher.launch(self, True)
         future: torch.futures.Future[int] = torch.futures.Future()
+        # torch asks for this future at each call, so what waits for it must not hold the tensors.
+        bare = Work(self.launcher, self.caller)
+        bare.failure, bare.host_timeout = self.failure, self.host_timeout
+        if self.stream is not None and not is_capturing(self.stream.cuda_stream):
+            bare.end = self.end  # a captured event never happens, and must not be asked
 
         def complete() -> None:
-            future.set_result(backends.work_result(self._await_outcome()))
+            future.set_result(backends.work_result(bare._await_outcome()))
 
-        if self.end is None or start_thread(complete) is None:
+        if bare.end is None or start_thread(complete) is None:
             complete()
         return future
 
@@ -142,7 +151,7 @@ class Work(dist.Work):
         handle = self.launcher.handle
         deadline = Deadline(self.caller, self.host_timeout or handle.timeout)
         try:
-            while self.end is not None and not self.end.query():
+            while self.end is not None and not is_event_done(self.end.cuda_event):
                 check_health(handle, self.caller)
                 deadline.pause("its work")
             self._require_running()
@@ -221,7 +230,8 @@ class Launcher:
                 yield
             finally:
                 work.end = self._side.record_event()
-                # The Work, or the whole group, may be dropped without a wait.
-                storages = [t.untyped_storage() for t in work.tensors if t.layout == torch.strided]
-                hold_until_done(self.handle, self._side.cuda_stream, storages)
+                dense = (each for each in work.tensors if each.layout == torch.strided)
+                work.storages += (each.untyped_storage() for each in dense)
+                # A wait empties the list, but the Work or the whole group may be dropped without.
+                hold_until_done(self.handle, self._side.cuda_stream, work.storages)
         work.get_future()  # now, or it would also wait for whatever comes next on this stream

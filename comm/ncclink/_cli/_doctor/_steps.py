@@ -9,7 +9,9 @@ from typing import Any
 
 import ncclink
 
+from ..._base._waiting import Deadline
 from ..._bindings._tables import COLLECTIVES, Collective
+from ..._calls._lending import call_through
 from ..._communicator import Communicator, open_handle
 from ._probes import Facts
 
@@ -53,7 +55,7 @@ class _Array:
         self._memory, self._host = memory, array.array("f", values)
         self.pointer, self.count = self._host.buffer_info()
         if memory.gpu is not None:
-            self.pointer = memory.gpu.take_buffer(4 * self.count)[0]
+            self.pointer = memory.gpu.take_buffer(4 * self.count, Deadline("doctor", None))[0]
             memory.copy(self.pointer, self._host.buffer_info()[0], 4 * self.count)
         self.__cuda_array_interface__ = {
             "version": 3,
@@ -66,6 +68,8 @@ class _Array:
     def read(self) -> Sequence[float]:
         self._memory.comm.synchronize()
         self._memory.copy(self._host.buffer_info()[0], self.pointer, 4 * self.count)
+        if self._memory.gpu is not None:  # a copy to pageable memory need not be done on return
+            self._memory.gpu.synchronize()
         return self._host
 
 
@@ -114,7 +118,7 @@ def _stream_order(memory: _Memory) -> Outcome:
         raise Skip("the host library has no streams")
     comm = memory.comm
     x, late = memory.new([-1.0] * _BLOCK), memory.new(_values(comm.rank, _BLOCK))
-    ballast, _ = memory.gpu.take_buffer(2 * _SLOW_BYTES)
+    ballast, _ = memory.gpu.take_buffer(2 * _SLOW_BYTES, Deadline("doctor", None))
     for _ in range(_SLOW_COPIES):
         memory.copy(ballast, ballast + _SLOW_BYTES, _SLOW_BYTES)
     memory.copy(x.pointer, late.pointer, 4 * _BLOCK)
@@ -154,7 +158,8 @@ def _with_nccl4py(memory: _Memory) -> Outcome:
         bindings.Comm(lent.ptr),
         memory.stream,
     )
-    lent._call("all_reduce", partial(bindings.all_reduce, *arguments), memory.stream)
+    call = partial(bindings.all_reduce, *arguments)
+    call_through(open_handle(memory.comm, "doctor"), "all_reduce", call, memory.stream)
     return x.read(), _total(memory.comm.size, _BLOCK)
 
 

@@ -16,6 +16,9 @@ _GETTERS = (
     *("get_layout", "get_device_type", "get_device_index", "get_dtype", "get_numel", "get_dim"),
     *("get_sizes", "is_contiguous", "get_data_ptr"),
 )
+# Where a `TensorImpl` has its `StorageImpl`, and where that has the flag behind `resizable()`.
+# Calling that from Python would add a quarter to the cost of a collective.
+_RESIZABLE_FLAG = 16, 57
 _MODULES = "referring to a module's tensors"
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -29,7 +32,9 @@ class Shortcuts(NamedTuple):
     requires_grad: int
     version_counter: int
     bump_version: int  # 0 unless a null counter marks the tensors for which it would throw
-    current_cuda_stream: int  # 0 in a build without CUDA
+    current_torch_stream: int  # 0 in a build without CUDA
+    record_stream: int  # 0 without the one above
+    resizable_flag: tuple[int, int]  # as `_RESIZABLE_FLAG`, or zeros
     getters: tuple[int, ...]
 
 
@@ -45,6 +50,7 @@ def find_shortcuts() -> Shortcuts | None:
 
     A mangled name fixes its function's arguments, and the offset is checked on a live tensor.
     """
+    current_stream = address("_ZN3c104cuda20getCurrentCUDAStreamEa")
     found = Shortcuts(
         object.__basicsize__,
         address("_ZN2at6native6is_negERKNS_6TensorE"),
@@ -52,7 +58,9 @@ def find_shortcuts() -> Shortcuts | None:
         address("_ZNK3c1010TensorImpl13requires_gradEv"),
         address("_ZN5torch8autograd4impl15version_counterERKN2at6TensorE"),
         address("_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE"),
-        address("aoti_torch_get_current_cuda_stream"),
+        current_stream,
+        current_stream and address("_ZN2at6native18record_stream_cudaERNS_6TensorEN3c106StreamE"),
+        (0, 0),
         tuple(address(f"aoti_torch_{name}") for name in _GETTERS),
     )
     probe = torch.empty(0, device="cpu")
@@ -60,7 +68,20 @@ def find_shortcuts() -> Shortcuts | None:
     complete = found.is_neg and found.is_conj and found.requires_grad and all(found.getters)
     if not complete or member != getattr(probe, "_cdata", None):
         return None
+    if _shows_resizable_flag():
+        found = found._replace(resizable_flag=_RESIZABLE_FLAG)
     return found if _shows_missing_counters(found) else found._replace(bump_version=0)
+
+
+def _shows_resizable_flag() -> bool:
+    """Tries it on a tensor with memory of its own, and on one without."""
+    flags = []
+    for probe in (torch.empty(1, device="cpu"), torch.frombuffer(bytearray(8), dtype=torch.uint8)):
+        storage = ctypes.c_size_t.from_address(probe._cdata + _RESIZABLE_FLAG[0]).value
+        if storage != getattr(probe.untyped_storage(), "_cdata", None):
+            return False
+        flags.append(ctypes.c_uint8.from_address(storage + _RESIZABLE_FLAG[1]).value)
+    return flags == [1, 0]
 
 
 def _shows_missing_counters(found: Shortcuts) -> bool:

@@ -1,0 +1,1 @@
+"""Proves that the tests see each wait for a stream and each hold on memory in the product."""

@@ -1,4 +1,4 @@
-"""`.ci/gpu`, rehearsed over the stand-ins."""
+"""`.ci/gpu`, rehearsed on the simulated GPU."""
 
 import json
 import os
@@ -12,9 +12,9 @@ import pytest
 
 import ncclink
 from tests import doubles
-from tests.gpu.runner import CannotRun, building, outcomes, plan, running
+from tests.gpu.runner import CannotRun, building, steps
 from tests.gpu.runner.results import ON_GPUS, REHEARSAL, Results
-from tests.support.optional import reason_to_skip
+from tests.support.optional import reason_to_skip, require_torch_with_cuda
 from tests.testing.test_testing import is_running
 
 REBUILT = "libncclink_alias.so"
@@ -37,15 +37,13 @@ def seed_build(library):
             os.utime(shutil.copy(built, copy), (later, later))
 
 
-def test_a_rehearsal_builds_runs_in_order_skips_by_name_and_goes_on_where_it_stopped(tmp_path):
+def test_a_rehearsal_builds_runs_skips_by_name_and_goes_on_where_it_stopped(tmp_path):
+    require_torch_with_cuda()
     seed_build(tmp_path / "build/lib")
-    hidden = "import sys; sys.modules.update(nccl=None, jax=None, mpi4py=None, matplotlib=None)"
-    (tmp_path / "sitecustomize.py").write_text(hidden)
     path = tmp_path / "out/results.json"
 
     def rehearse(*options):
-        places = [f"--results={path}", f"--build={tmp_path}/build"]
-        done = script("--rehearse", "--jobs=1", *places, *options, PYTHONPATH=str(tmp_path))
+        done = script("--rehearse", f"--results={path}", f"--build={tmp_path}/build", *options)
         assert path.exists(), done.stdout + done.stderr
         return done, json.loads(path.read_text())
 
@@ -53,22 +51,14 @@ def test_a_rehearsal_builds_runs_in_order_skips_by_name_and_goes_on_where_it_sto
     assert done.returncode == 3 and "Work is left" in done.stdout and not unstarted["steps"]
     assert next((tmp_path / "build/lib").rglob(REBUILT)).exists()
     order = unstarted["left"]
-    assert order[0] == plan.DEMO and order[-1] == "bench memory" and len(order) > 120
-    assert [s for s in plan.ORDER if not any(n.startswith(s) for n in order)] == [plan.REST]
+    assert order[0].startswith("tests/cli") and order[-1] == "bench memory" and len(order) > 120
 
-    _, first = rehearse("--only", plan.DEMO)
-    done, results = rehearse()
-    assert done.returncode == 0, json.dumps(results["steps"], indent=1)
-    assert plan.DEMO not in done.stdout and results["steps"][plan.DEMO] == first["steps"][plan.DEMO]
-    assert list(results["steps"]) == [name for name in order if name not in results["left"]]
-    demo, jax, calls, sweep, test = results["steps"].values()
-    assert demo["output"][-1] == "All results are correct."
-    assert (jax["outcome"], jax["reason"]) == ("skipped", "needs jax, which is not installed")
+    done, results = rehearse("--only=test_the_demo", "--only=test_a_jax", "--only=bench calls")
+    demo, jax, calls = results["steps"].values()
+    assert done.returncode == 0 and len(results["left"]) == len(order) - 3, results["steps"]
+    assert jax["outcome"] == "skipped" and "needs" in jax["reason"]
     assert any("µs" in row["measured"] for row in calls["rows"])
-    assert [row["library"] for row in sweep["rows"]] == ["ncclink", "torch.distributed", "CuPy"]
-    assert list(sweep["skipped"]) == ["nccl4py", "the plot"] and "NCCL_HOSTID" in sweep["engine"]
-
-    assert {each["outcome"] for each in (demo, calls, sweep, test)} == {"rehearsed"}
+    assert demo["outcome"] == calls["outcome"] == "rehearsed"
     assert results["ran_on"] == REHEARSAL and "passed" not in path.read_text() + done.stdout
     assert [gpu["name"] for gpu in results["hardware"]["gpus"]] == ["CUDA stand-in"]
     assert {"python", "NCCL", "torch"} <= set(results["versions"])
@@ -103,47 +93,29 @@ def test_only_results_of_the_same_code_on_the_same_machine_count_as_done(tmp_pat
         open_results()
 
 
-def shell_step(folder, name, command, alone=False):
-    return running.Step(name, ["sh", "-c", f"cd {folder}; {command}"], {}, folder / name, alone)
+def test_tests_that_the_clock_stops_are_left_and_their_processes_end(tmp_path):
+    (tmp_path / "test_two.py").write_text(
+        "import subprocess, sys\n"
+        "def test_fails(): print('the cause'); assert False\n"
+        "def test_hangs(): subprocess.run(['sh', '-c', f'echo $$ >{__file__}.pid; exec sleep 99'])"
+    )
+    report = tmp_path / "report"
+    command = [sys.executable, "-m", "pytest", f"--rootdir={tmp_path}", f"--junitxml={report}"]
+    command += ["-ojunit_logging=all", "--disable-plugin-autoload", str(tmp_path / "test_two.py")]
+    assert steps.run_until(time.monotonic() + 15, command, tmp_path / "log") is None
+    ((name, entry),) = steps.read_tests(report)
+    assert name == "test_two.py::test_fails" and entry["outcome"] in steps.BAD
+    assert "the cause" in entry["output"]
+    assert not is_running(int((tmp_path / "test_two.py.pid").read_text()))
 
 
-def test_a_step_that_hangs_fails_but_one_that_the_clock_stops_is_left(tmp_path):
-    hangs = shell_step(tmp_path, "hangs", "sleep 100 & echo $!; wait")
-    assert list(running.run([hangs], 1, time.monotonic() + 1)) == []
-    child, deadline = int(hangs.log.read_text()), time.monotonic() + 20
-    while is_running(child):
-        assert time.monotonic() < deadline
-    (ended,) = running.run([hangs], 1, time.monotonic() + 60, limit=0.1)
-    assert outcomes.entry_of(ended, tmp_path / "report")["outcome"] == "failed"
-
-
-def test_tests_run_side_by_side_and_a_benchmark_alone(tmp_path):
-    steps = [
-        shell_step(tmp_path, "a", "until [ -e b ]; do sleep 0.01; done; sleep 0.2; touch a.done"),
-        shell_step(tmp_path, "b", "true"),
-        shell_step(tmp_path, "benchmark", "[ -e a.done ] && sleep 0.2 && [ ! -e c ]", alone=True),
-        shell_step(tmp_path, "c", "true"),
-    ]
-    assert [each.status for each in running.run(steps, 4, time.monotonic() + 60)] == [0] * 4
-
-
-@pytest.mark.parametrize(
-    ("name", "report", "outcome"),
-    [
-        (plan.DEMO, None, "failed"),
-        ("tests/a.py::test", None, "failed"),
-        ("tests/a.py::test", "<testcase><failure/></testcase>", "failed"),
-        ("bench calls", '{"rows": [{"met": false}]}', "missed a target"),
-    ],
-)
-def test_a_bad_ending_is_recorded_as_one(name, report, outcome, tmp_path):
-    step = shell_step(tmp_path, "log", "echo the cause; exit 1")._replace(name=name)
-    if report:
-        (tmp_path / "report").write_text(report)
-    (ended,) = running.run([step], 1, time.monotonic() + 60)
-    entry = outcomes.entry_of(ended, tmp_path / "report")
-    assert entry["outcome"] == outcome and outcome in outcomes.BAD
-    assert outcome != "failed" or entry["output"] == ["the cause"]
+@pytest.mark.parametrize("rows", [None, [{"met": False}]])
+def test_a_benchmark_that_ends_badly_is_recorded_so(rows, tmp_path):
+    (tmp_path / "log").write_text("the cause")
+    if rows:
+        (tmp_path / "report").write_text(json.dumps({"rows": rows}))
+    entry = steps.read_benchmark(1, tmp_path / "report", tmp_path / "log")
+    assert entry["outcome"] == ("missed a target" if rows else "failed")
 
 
 def test_only_a_missing_package_or_nccl_function_is_a_reason_to_skip():

@@ -1,4 +1,4 @@
-"""Builds the checkout, runs the GPU tests, the demo and the benchmark, and writes the results.
+"""Builds the checkout, runs the GPU tests and the benchmark, and writes the results.
 
 The exit status is 0 if all is well, 1 after a failure or a missed target, 2 if it cannot run, and
 3 if work is left. Then the same command goes on where this one stopped.
@@ -16,7 +16,7 @@ from typing import Any
 
 from tests.support import LOOPBACK
 
-from . import ROOT, CannotRun, building, machine, outcomes, plan, running
+from . import ROOT, CannotRun, building, machine, steps
 from .results import ON_GPUS, REHEARSAL, Results
 
 _FAILED, _CANNOT_RUN, _WORK_IS_LEFT = 1, 2, 3
@@ -30,7 +30,7 @@ def _read_options() -> argparse.Namespace:
     add("--jobs", type=int, help="tests at a time (default: one for 4 cores, at most 4)")
     add("--only", action="append", metavar="TEXT", help="run the steps with this in their names")
     add("--build", type=Path, metavar="FOLDER", help="default: under build/gpu in the checkout")
-    add("--rehearse", action="store_true", help="try this script on stand-ins, with no GPU")
+    add("--rehearse", action="store_true", help="try this script on the simulated GPU")
     options = parser.parse_args()
     if options.jobs is None:
         options.jobs = max(1, min(4, len(os.sched_getaffinity(0)) // 4))
@@ -38,30 +38,8 @@ def _read_options() -> argparse.Namespace:
         parser.error("--jobs must be at least 1, and --minutes at least 0")
     default = "rehearsal-results.json" if options.rehearse else "gpu-results.json"
     options.results = options.results or ROOT / default
-    options.only = options.only or (plan.REHEARSED if options.rehearse else [""])
+    options.only = options.only or [""]
     return options
-
-
-def _run(names: list[str], results: Results, options: argparse.Namespace, end: float) -> None:
-    stand_ins = machine.stand_ins() if options.rehearse else {}
-    with tempfile.TemporaryDirectory(prefix="ncclink-gpu-") as folder:
-        reports = {name: Path(folder, str(number)) for number, name in enumerate(names)}
-        steps = [
-            running.Step(
-                name,
-                plan.command_of(name, report, options.rehearse),
-                stand_ins if plan.takes_stand_ins(name) else {},
-                report.with_suffix(".log"),
-                plan.is_benchmark(name),
-            )
-            for name, report in reports.items()
-        ]
-        with contextlib.closing(running.run(steps, options.jobs, end)) as endings:
-            for ended in endings:
-                name = ended.step.name
-                results.add(name, entry := outcomes.entry_of(ended, reports[name]))
-                reason = f": {entry['reason']}" if "reason" in entry else ""
-                print(f"{entry['outcome']:<9} {ended.seconds:4.0f} s  {name}{reason}", flush=True)
 
 
 def main() -> int:
@@ -70,18 +48,20 @@ def main() -> int:
         if name.startswith(("NCCL_", "NCCLINK_", "PYTEST_ADDOPTS", "PYTHONDONTWRITEBYTECODE")):
             del os.environ[name]
     os.environ |= LOOPBACK
-    if options.rehearse:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    else:
+    if not options.rehearse:
         machine.require_gpu()
     building.build(options.build and options.build.resolve())
+    if options.rehearse:
+        from tests import doubles
+
+        os.environ |= doubles.simulated_gpus(1)
     subject: dict[str, Any] = {
         "ran_on": REHEARSAL if options.rehearse else ON_GPUS,
         "code": building.digest(building.EVERYTHING),
-    } | machine.describe(machine.stand_ins() if options.rehearse else {})
+    } | machine.describe()
     print(f"Running on {subject['ran_on']}")
     print(f"NCCL {subject['versions']['NCCL']}, with {subject['hardware']['two_ranks']}")
-    results = Results(options.results, subject, plan.steps)
+    results = Results(options.results, subject, steps.list_steps)
 
     def chosen(names: list[str]) -> list[str]:
         return [name for name in names if any(text in name for text in options.only)]
@@ -90,14 +70,17 @@ def main() -> int:
         if not any(text in name for name in (*results.steps, *results.left)):
             raise CannotRun(f"no step has {text!r} in its name")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):
-        _run(chosen(results.left), results, options, start + 60 * options.minutes)
+    end = start + 60 * options.minutes
+    with contextlib.suppress(KeyboardInterrupt), tempfile.TemporaryDirectory() as folder:
+        for name, entry in steps.run(chosen(results.left), options.jobs, end, Path(folder)):
+            results.add(name, entry)
+            print(f"{entry['outcome']:<9} {entry['seconds']:4.0f} s  {name}", flush=True)
     counts = ", ".join(f"{count} {outcome}" for outcome, count in results.summary().items())
     print(f"On {subject['ran_on']}: {counts}. The results are in {results.path}")
     if chosen(results.left):
         print("Work is left: run the same command again.")
         return _WORK_IS_LEFT
-    return _FAILED if any(each["outcome"] in outcomes.BAD for each in results.steps.values()) else 0
+    return _FAILED if any(each["outcome"] in steps.BAD for each in results.steps.values()) else 0
 
 
 try:

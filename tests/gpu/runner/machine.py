@@ -1,4 +1,4 @@
-"""What a run happens on: real GPUs, or the stand-ins of a rehearsal."""
+"""What a run happens on: real GPUs, or in a rehearsal the simulated one."""
 
 import ctypes
 import importlib.metadata
@@ -26,21 +26,13 @@ def require_gpu() -> None:
         raise CannotRun("there is no GPU: this CUDA driver is the tests' stand-in")
 
 
-def stand_ins() -> dict[str, str]:
-    """The environment in which there seems to be one GPU, and an NCCL that moves data."""
-    from tests import doubles
-
-    one_gpu = {"STANDIN_GPUS": "1", "CUDA_VISIBLE_DEVICES": "0"}
-    return {**doubles.nccl_environment(doubles.disguised_host_library()), **one_gpu}
-
-
-def describe(env: dict[str, str]) -> dict[str, Any]:
+def describe() -> dict[str, Any]:
     from ncclink._bindings._locate import HOST_LIBRARY
     from ncclink._cli._doctor._probes import ask
     from ncclink.testing._placement import Placement
 
     def answer(question: str, *arguments: str) -> dict[str, Any]:
-        facts = ask(question, _PROBE_SECONDS, *arguments, env=os.environ | env)
+        facts = ask(question, _PROBE_SECONDS, *arguments)
         if "error" in facts:
             raise CannotRun(f"{question} cannot be used: {facts['error']}")
         return facts

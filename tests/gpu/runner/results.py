@@ -8,7 +8,10 @@ from typing import Any
 
 from . import CannotRun
 
-ON_GPUS, REHEARSAL = "real GPUs", "stand-ins: a rehearsal, which proves nothing about a GPU"
+ON_GPUS, REHEARSAL = (
+    "real GPUs",
+    "a simulation: this is a rehearsal, and proves nothing about a GPU",
+)
 
 
 class Results:

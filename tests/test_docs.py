@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from ncclink._base._versions import OLDEST_SUPPORTED, format_version
 from ncclink._bindings._newer import FIRST_VERSIONS
 from tests.doubles import ROOT, cuda_environment
 from tests.support.forking import with_torch_imported
+from tests.support.optional import installed_nccl, require_torch_with_cuda
 from tests.support.processes import GPU_TORCH, LOOPBACK, TIMEOUT, on_ranks
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,14 +37,19 @@ def examples():
 EXAMPLES = dict(examples())
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+# CuPy's kernels only run in the test after this one.
+@pytest.mark.parametrize(
+    "name", [name for name in EXAMPLES if "cupy.from_dlpack" not in EXAMPLES[name]]
+)
 def test_an_example_runs_without_a_gpu(name):
-    """As the tutorial says. Those that need CUDA get its stand-in, whose kernels do nothing."""
+    """As the tutorial says. Those that need GPUs get the host library under the CUDA stand-in."""
     code = EXAMPLES[name].replace('device="cuda"', 'device="cpu"')
     assert "assert" in code and "numpy" not in code
     if "testing.run" in code:
         subprocess.run([sys.executable, "-c", code], check=True, timeout=TIMEOUT)
     else:
+        if re.search(r"\.cuda\b|ProcessGroupNCCL", code):
+            require_torch_with_cuda()
         env = LOOPBACK | (cuda_environment() if ".cuda()" in code else {"CUDA_VISIBLE_DEVICES": ""})
         with with_torch_imported():
             ncclink.testing.run(lambda: exec(code, {"__name__": "__main__"}), 2, TIMEOUT, env=env)
@@ -85,9 +90,7 @@ def test_each_function_of_nccls_header_is_listed_with_a_way_that_exists():
     rows = re.findall(r"^\| (`nccl.*) \| ?([\d.]*) \| (.*) \|$", page, re.M)
     listed = {name: since for names, since, _ in rows for name in re.findall(r"\w+", names)}
     newest = os.environ.get("NEWEST_NCCL_HEADER")
-    header = Path(
-        newest or Path(find_spec("nvidia.nccl").submodule_search_locations[0], "include/nccl.h")
-    )
+    header = Path(newest or installed_nccl() / "include/nccl.h")
     declared = set(
         re.findall(r"^ *(?:ncclResult_t|const char\*|void) +(nccl\w+)\(", header.read_text(), re.M)
     )

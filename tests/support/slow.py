@@ -1,0 +1,42 @@
+"""Which tests only run with `--slow`. The others take under five minutes on two cores, and need
+only the `test` extra. A test is slow if its id matches one of these patterns.
+"""
+
+import fnmatch
+
+_FILES = {
+    "": "docs examples extension install pairs sweep",
+    "bindings": "library",
+    "calls": "defects",
+    "cli": "cli doctor",
+    "cupy": "sharing",
+    "faults": "campaign ownership_machine",
+    "gpu": "dead_peers graphs memory_reuse one_rank other_arrays runner stream_order training",
+    "handle": "memory",
+    "host": "observed_* processes",
+    "lifecycle": "resizing",
+    "native": "native",
+    "ops": "bad_input boxing checkpoint custom derivatives nesting order overlap results saved"
+    " tracing unused",
+    "refs": "fetch rpc",
+    "rendezvous": "rendezvous",
+    "torch": "as_nccl lost_names training",
+    "watch": "stalls",
+    "weights": "servers sharding",
+}
+_PATTERNS = (
+    *(
+        f"tests/{folder}/test_{name}.py::*".replace("//", "/")
+        for folder, names in _FILES.items()
+        for name in names.split()
+    ),
+    *(f"*::test_*{package}*" for package in ("jax", "numba", "from_mpi")),
+    "*host-as-2.18*",
+)
+
+
+def is_slow(test_id):
+    # Outside its own folders, the simulation repeats tests that the host library runs more quickly.
+    if "simulated-" in test_id and not test_id.startswith(("tests/gpu", "tests/doubles")):
+        return True
+    return any(fnmatch.fnmatchcase(test_id, pattern) for pattern in _PATTERNS)

@@ -52,7 +52,7 @@ def test_the_handle_is_freed_at_most_once_and_never_used_afterwards(nccl, owner)
             objects = {"theirs": cupy_nccl.NcclCommunicator(2, cupy_nccl.get_unique_id(), 0)}
             objects["ours"] = ncclink.borrow(objects["theirs"])
         nccl.clear()
-        ended = set()
+        ended, has_lent_calls = set(), False
         for name, action in steps:
             end(objects, name, action)
             if action != "collect":
@@ -62,12 +62,16 @@ def test_the_handle_is_freed_at_most_once_and_never_used_afterwards(nccl, owner)
                     use(objects, nccl, guest)
             elif guest in objects:
                 use(objects, nccl, guest)
+                has_lent_calls = True
             if owner in objects and owner not in ended:
                 use(objects, nccl, owner)
                 assert nccl.endings() == [], steps
         objects.clear()
         gc.collect(0)
-        leaked_on_purpose = owner == "ours" and owner not in ended
+        is_dropped = owner == "ours" and owner not in ended
+        leaked_on_purpose = is_dropped and has_lent_calls
+        if is_dropped and not has_lent_calls:
+            nccl.await_call("Abort")
         assert len(nccl.endings()) == (0 if leaked_on_purpose else 1), steps
 
 

@@ -6,22 +6,25 @@ import fnmatch
 
 _FILES = {
     "": "docs examples extension install pairs sweep",
-    "bindings": "library",
-    "calls": "defects",
+    "arrays": "nccl_memory",
+    "bindings": "library tables",
+    "calls": "bad_input defects group_memory uneven",
     "cli": "cli doctor",
     "cupy": "sharing",
     "faults": "campaign ownership_machine",
-    "gpu": "dead_peers graphs memory_reuse one_rank other_arrays runner stream_order training",
+    "gpu": "dead_peers graphs memory_reuse one_rank other_arrays runner stream_order training"
+    " transfers",
     "handle": "memory",
-    "host": "observed_* processes",
-    "lifecycle": "resizing",
+    "host": "arithmetic observed_* processes",
+    "lifecycle": "recovery resizing",
     "native": "native",
-    "ops": "bad_input boxing checkpoint custom derivatives nesting order overlap results saved"
-    " tracing unused",
-    "refs": "fetch rpc",
+    "ops": "bad_input boxing checkpoint custom derivatives eager nesting order overlap results"
+    " saved tracing unused",
+    "refs": "fetch references rpc",
     "rendezvous": "rendezvous",
     "torch": "as_nccl lost_names training",
-    "watch": "stalls",
+    "testing": "testing",
+    "watch": "check_mode stalls",
     "weights": "servers sharding",
 }
 _PATTERNS = (

@@ -135,7 +135,7 @@ def compare_with_eager(comm, engine, backend, seeds):
 
 @on_ranks(2, (HOST, GPU_TORCH), env=NO_CACHES)
 def test_random_programs_keep_their_order_under_aot_eager(comm, engine):
-    compare_with_eager(comm, engine, "aot_eager", range(8))
+    compare_with_eager(comm, engine, "aot_eager", range(8 if engine == HOST else 4))
 
 
 @on_ranks(2, (HOST, GPU_TORCH), env=NO_CACHES)

@@ -29,6 +29,8 @@ def check_every_op(comm, engine):
             "negative": [x.conj().imag for x in complex_],
             "empty": [x[:0] for x in real],
         }
+        if comm.size > 2:  # the other forms become plain before the number of ranks matters
+            forms = {form: forms[form] for form in ("plain", "empty")}
         for name, case in cases(size).items():
             for form, xs in forms.items():
                 if form == "empty" and "uneven" in name and "dim" not in name:

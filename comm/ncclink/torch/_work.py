@@ -141,13 +141,13 @@ class Work(dist.Work):
             bare.end = self.end  # a captured event never happens, and must not be asked
 
         def complete() -> None:
-            future.set_result(backends.work_result(bare._await_outcome()))
+            future.set_result(backends.work_result(bare.await_outcome()))
 
         if bare.end is None or start_thread(complete) is None:
             complete()
         return future
 
-    def _await_outcome(self) -> str:
+    def await_outcome(self) -> str:
         handle = self.launcher.handle
         deadline = Deadline(self.caller, self.host_timeout or handle.timeout)
         try:

@@ -174,6 +174,8 @@ def asynchronous_calls(comm, registered=False):
     import torch.distributed as dist
     from torch.distributed import _functional_collectives as functional
 
+    import ncclink.torch  # which registers the backend before torch 2.14
+
     if registered:
         dist.init_process_group("ncclink")
     group = dist.group.WORLD if registered else ncclink.torch.as_process_group(comm)

@@ -235,6 +235,8 @@ def test_weight_sync_waits_for_a_dtensor_that_is_still_on_its_way(comm, arrays):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
+    import ncclink.torch  # noqa: F401  (it registers the backend before torch 2.14)
+
     dist.init_process_group("ncclink")
     mesh, library, out = init_device_mesh("cuda", (2,)), Torch(), filled(arrays, -1)
     for cycles in (1, A_SECOND // 4):

@@ -220,6 +220,6 @@ def test_a_hundred_thousand_tensors_are_well_within_the_limit(comm):
     block = np.arange(100_000.0) * (comm.rank == 0)
     names = [f"model.layers.{i}.mlp.experts.{i % 256}.down_proj.weight" for i in range(len(block))]
     own = {name: block[i : i + 1] for i, name in enumerate(names)}
-    ncclink._transfer._meeting.MOST_BYTES //= 4
+    ncclink._transfer._agreement.MOST_BYTES //= 4
     refs.fetch(comm, refs.share(comm, {name: refs.Ref(x) for name, x in own.items()}), own)
     assert block.tolist() == list(range(100_000))

@@ -12,7 +12,7 @@ import pytest
 
 import ncclink
 from ncclink import refs
-from ncclink._transfer import _meeting, _moving
+from ncclink._transfer import _agreement, _moving
 from tests.support.processes import HOST, on_ranks
 
 
@@ -125,8 +125,8 @@ class Explodes:
 
 def impersonate(comm, caller, terms, body, size=None, magic=b"nclkref2", complains=False):
     """One round of the protocol by hand, as rank 0, with any message."""
-    digest = _meeting.hashlib.blake2b(repr(terms).encode(), digest_size=16).digest()
-    header = _meeting._HEADER.pack(magic, caller, digest, size or len(body), complains, False)
+    digest = _agreement.hashlib.blake2b(repr(terms).encode(), digest_size=16).digest()
+    header = _agreement._HEADER.pack(magic, caller, digest, size or len(body), complains, False)
     comm.all_gather(np.frombuffer(header, "B"))
     if body and not size and magic == b"nclkref2":
         comm.broadcast(np.frombuffer(body, "B").copy(), root=0)

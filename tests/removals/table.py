@@ -138,12 +138,12 @@ _TABLE = {
         ("channel.lead(streams)", FORMS),
         *(("channel.wait()", FORMS, "0", each) for each in range(4)),
     ],
-    "_watch/_checking.py": [("handle.work.hold(channel.host_memory)", "cannot_see_is_named")],
+    "_watch/_check_mode.py": [("handle.work.hold(channel.host_memory)", "cannot_see_is_named")],
     "_lifecycle/_children.py": [("parent.synchronize(deadline)", "behind_stuck_work")],
     "_lifecycle/_closing.py": [
         ("handle.synchronize(deadline)", "aborts_the_work_that_it_waits_for"),
     ],
-    "_lifecycle/_dropping.py": [("is_busy(handle)", "frees_it_without_its_peers")],
+    "_lifecycle/_garbage_collection.py": [("is_busy(handle)", "frees_it_without_its_peers")],
     "nccl4py/_lent.py": [("_ncclink_arrays = arrays", "what_nccl_would_misread", "_kept = None")],
     "_lifecycle/_pausing.py": [("handle.synchronize(deadline)", "suspend_waits")],
     "_lifecycle/_registration.py": [

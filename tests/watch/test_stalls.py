@@ -231,7 +231,7 @@ def test_a_split_that_a_rank_does_not_join_names_it(comm):
 @on_unkind()
 def test_strangers_at_the_port_learn_nothing_and_delay_nobody(nccl):
     comms, nccl.peer_dead = meet(2), True
-    address = ncclink._watch._answering.listen("")
+    address = ncclink._watch._history_server.listen("")
     assert address[0] == "127.0.0.1"  # as NCCL_SOCKET_IFNAME says
     silent = [socket.create_connection(address) for _ in range(200)]
     for junk in (b"GET / HTTP/1.0\r\n\r\n", bytes(24), b"\xff" * 5000):

@@ -13,11 +13,11 @@ from .._config._config import Config
 from .._config._effective import Setting
 from .._config._use import prepare
 from .._handle._handle import Handle
+from ._blocked_calls import aborting_when
 from ._closing import abort_unseen, discard
-from ._interrupting import aborting_when
-from ._managing import finish, manage, was_ended
 from ._opening import apply_settings, await_handles, new_handle
 from ._pausing import START_AGAIN, revoke_now, stop_work
+from ._slow_calls import finish, manage, was_ended
 
 _NO_COLOR = -1
 _COMPARES_NET_NAMES = 22807

@@ -16,7 +16,7 @@ from .._bindings._nccl import IN_PROGRESS
 from .._bindings._operators import unbind_communicator
 from .._calls._group import is_any_group_open, launch_foreign_groups, refuse_inside_group
 from .._handle._handle import Handle, open_handles
-from ._interrupting import GRACE, evict, is_possible, resume_alone
+from ._blocked_calls import GRACE, evict, is_possible, resume_alone
 
 # Closed ranks, whose handles end with that of their communicator's last rank in this process.
 _closed_early: dict[object, list[Handle]] = {}

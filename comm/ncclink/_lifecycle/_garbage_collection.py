@@ -16,8 +16,8 @@ from .._base._waiting import Deadline
 from .._bindings import _nccl
 from .._bindings._devices import make_current
 from .._handle._handle import Handle
+from ._blocked_calls import GRACE
 from ._closing import abort, is_busy, poll
-from ._interrupting import GRACE
 
 _being_freed: set[Handle] = set()
 os.register_at_fork(after_in_child=_being_freed.clear)

@@ -16,11 +16,11 @@ from .._config._use import prepare
 from .._handle._handle import Handle, find_handle
 from .._rendezvous import Meeting
 from .._watch import _stalls, _watchdog
-from .._watch._checking import checker
+from .._watch._check_mode import checker
 from .._watch._directory import Directory, own_card
+from ._blocked_calls import aborting_when
 from ._closing import abort_unseen, discard, poll
-from ._dropping import free_dropped
-from ._interrupting import aborting_when
+from ._garbage_collection import free_dropped
 
 Start = Callable[[_nccl.Slot, int, bytes, int, int], int]  # as `_nccl.init_rank`
 

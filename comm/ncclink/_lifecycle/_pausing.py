@@ -10,9 +10,9 @@ from .._bindings import _nccl, _newer
 from .._bindings._devices import make_current
 from .._calls._group import refuse_inside_group
 from .._handle._handle import Handle
+from ._blocked_calls import GRACE, evict
 from ._closing import poll
-from ._interrupting import GRACE, evict
-from ._managing import finish, manage
+from ._slow_calls import finish, manage
 
 START_AGAIN = "call abort(), and create a new communicator"
 _SUSPEND_MEMORY = 1

@@ -10,7 +10,7 @@ from .._base._waiting import Deadline, Timeout
 from .._bindings import _nccl, _newer
 from .._calls._group import refuse_inside_group
 from .._handle._handle import Handle
-from ._managing import finish, manage
+from ._slow_calls import finish, manage
 
 _WINDOW_ALIGNMENT = 4096
 # What NCCL has registered must outlive any Python object, even a handle that was dropped.

@@ -19,14 +19,14 @@ from .._handle._handle import Handle
 from .._handle._history import ACTIVE, CUT_OFF, TIMED_OUT, read_report, report_limit
 from .._handle._records import Report
 from .._rendezvous import CARD_BYTES
-from . import _answering
-from ._asking import Address, Silence, ask_all
+from . import _history_server
+from ._history_client import Address, Silence, ask_all
 
 _CARD = struct.Struct(f"!16sH{CARD_BYTES - 18}s")
 _NCCLS_PREFERENCE = ("ib", "^docker,lo,virbr", "docker", "lo")
 _MOST_ENDED = 16
 # Ended ones too, for a while: a rank that gave up first must not look dead to the others.
-_showings: list[_answering.Showing] = []
+_showings: list[_history_server.Showing] = []
 
 
 class _Card(NamedTuple):
@@ -65,7 +65,7 @@ def own_card(size: int) -> bytes:
     if host is None:
         return bytes(CARD_BYTES)
     try:
-        host, port = _answering.listen(host)
+        host, port = _history_server.listen(host)
     except OSError:
         return bytes(CARD_BYTES)
     packed = ipaddress.IPv6Address(host if ":" in host else f"::ffff:{host}").packed
@@ -83,7 +83,7 @@ class Directory:
     def __init__(self, handle: Handle, cards: list[bytes], own: bytes, by_rank: bool) -> None:
         self._cards, self._own, self._by_rank = cards, own, by_rank
         self._origin = repr(handle.origin).encode()
-        self._showing = _answering.Showing(self._key(_CARD.unpack(own)[2]), handle.history)
+        self._showing = _history_server.Showing(self._key(_CARD.unpack(own)[2]), handle.history)
         _showings.append(self._showing)
         ended = [each for each in _showings if each.history.state != ACTIVE]
         for showing in ended[:-_MOST_ENDED]:
@@ -105,7 +105,7 @@ class Directory:
         return Directory(child, cards, self._own, by_rank)
 
     def _key(self, secret: bytes) -> bytes:
-        return hashlib.sha256(secret + self._origin).digest()[: _answering.KEY_BYTES]
+        return hashlib.sha256(secret + self._origin).digest()[: _history_server.KEY_BYTES]
 
     def survey(self, own: bytes, size: int, timed_out: bool) -> Survey:
         """`own` is this rank's report."""
@@ -115,7 +115,7 @@ class Directory:
             if packed != self._own or not any(packed)
         }
         questions = {
-            place: (card.address, _answering.question(self._key(card.secret), own))
+            place: (card.address, _history_server.question(self._key(card.secret), own))
             for place, card in cards.items()
             if card is not None
         }

@@ -9,7 +9,7 @@ from .._arrays._views import View, usable_view
 from .._base import _adapters
 from .._base._arguments import show
 from .._communicator import Communicator
-from .._transfer._meeting import Problems
+from .._transfer._agreement import Problems
 from .._transfer._memory import new_view, overlaps, place_of, why_unwritable
 from .._transfer._spec import Spec
 from ._sharing import Name

@@ -10,13 +10,13 @@ from .._base._errors import Error
 from .._base._waiting import Timeout
 from .._calls._channel import DEFAULT_BUCKET, Channel
 from .._communicator import Communicator, open_handle
-from .._transfer._meeting import Meeting, abridged
+from .._transfer._agreement import Meeting, abridged
 from .._transfer._memory import outdated_copies
 from .._transfer._moving import Transfer, Views
 from .._transfer._packing import picked
 from .._transfer._schedule import EVERYONE, Part, Schedule
 from ._destinations import Destinations
-from ._repeating import Arrays, Repeatable, places_among
+from ._fetch_cache import Arrays, Repeatable, places_among
 from ._sharing import Entry, Name, Refs, Shared, by_name, in_form, shared_in
 from ._sources import Sources, Values
 
@@ -110,7 +110,7 @@ def _schedule(
 
 class _Fetch:
     def __init__(self, comm: Communicator, meeting: Meeting, channel: Channel, into: Any) -> None:
-        self._comm, self._meeting, self._channel, self._into = comm, meeting, channel, into
+        self._comm, self._agreement, self._channel, self._into = comm, meeting, channel, into
         self._shared = shared_in(meeting)
 
     def _read_arrays(self, request: _Request, owned: list[Any]) -> Arrays:
@@ -120,7 +120,7 @@ class _Fetch:
     def _move(
         self, transfer: Transfer | None, sources: Views, targets: Views, written: list[View]
     ) -> None:
-        meeting, needs_pieces, copies = self._meeting, False, []
+        meeting, needs_pieces, copies = self._agreement, False, []
         if transfer is not None:
             with meeting.problems.collected("fetch"):
                 copies = outdated_copies(written)
@@ -144,14 +144,14 @@ class _Fetch:
             with contextlib.suppress(Exception):  # the full checks will name it
                 arrays = self._read_arrays(request, latest.owned)
                 terms = latest.terms if arrays.form == latest.form else None
-        if not self._meeting.hold(terms).agreed or terms is None or latest is None:
+        if not self._agreement.hold(terms).agreed or terms is None or latest is None:
             return None
         views = arrays.views
         self._move(latest.transfer, views, views, [views[place] for place in latest.written])
         return picked(latest.results, arrays.arrays)
 
     def afresh(self, request: _Request) -> dict[Name, Any]:
-        comm, meeting, into = self._comm, self._meeting, self._into
+        comm, meeting, into = self._comm, self._agreement, self._into
         self._shared.latest = terms = news = transfer = None
         with meeting.problems.collected("fetch"):
             request.look_up(self._shared, meeting)

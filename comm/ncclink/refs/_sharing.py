@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .._base._arguments import integer, show
 from .._base._waiting import Timeout
 from .._communicator import Communicator, kept_by, open_handle
-from .._transfer._meeting import Budget, Meeting
+from .._transfer._agreement import Budget, Meeting
 from .._transfer._spec import Spec, describe, read_spec
 from ._ref import Ref, announce, announced, remote_ref
 

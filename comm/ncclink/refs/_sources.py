@@ -7,7 +7,7 @@ from .._arrays._kind import Unreadable
 from .._arrays._views import View, usable_view
 from .._communicator import Communicator
 from .._transfer import _plain
-from .._transfer._meeting import Budget, Problems
+from .._transfer._agreement import Budget, Problems
 from .._transfer._memory import place_of
 from .._transfer._spec import Spec, facts_of, read_spec
 from ._sharing import Entry, Name

@@ -7,8 +7,8 @@ from typing import Any, overload
 
 from .._base._waiting import Timeout
 from .._communicator import Communicator
-from ._exchange import Exchange, Progress
 from ._source import Rename
+from ._sync import Exchange, Progress
 
 Tensors = Generator[tuple[str, Any], None, None]
 

@@ -6,7 +6,7 @@ from typing import Any
 from .._arrays._views import note_overwritten
 from .._base import _adapters
 from .._base._arguments import show
-from .._transfer._meeting import Problems
+from .._transfer._agreement import Problems
 from .._transfer._memory import outdated_copies, overlaps, place_of, why_unwritable
 from ._descriptions import Wish
 from ._holdings import Holdings

@@ -8,7 +8,7 @@ from .._arrays._kind import Unreadable
 from .._arrays._views import View, layouts, usable_view, usable_views
 from .._base import _adapters
 from .._base._arguments import show
-from .._transfer._meeting import Problems
+from .._transfer._agreement import Problems
 from .._transfer._spec import Spec
 from ._boxes import Box, count, whole
 from ._descriptions import Held

@@ -8,12 +8,12 @@ from .._base._errors import ClosedError, Error, StallError
 from .._base._waiting import Deadline, Timeout
 from .._bindings import _nccl
 from .._communicator import Communicator, open_handle
-from .._transfer._meeting import Meeting
+from .._transfer._agreement import Meeting
 from ._descriptions import Offer
-from ._exchange import Exchange, Progress
 from ._http import read_servers
 from ._servers import CLEAN_UP_SECONDS, Servers
 from ._source import Rename
+from ._sync import Exchange, Progress
 
 _KINDS = (StallError, TimeoutError, TypeError, ValueError, Error)
 _LONGEST_MESSAGE = 10_000

@@ -8,7 +8,7 @@ from .._arrays._views import View, item_size
 from .._base import _adapters
 from .._base._arguments import show
 from .._transfer import _plain
-from .._transfer._meeting import Budget, Problems
+from .._transfer._agreement import Budget, Problems
 from ._descriptions import Offer
 from ._holdings import Holdings, check_name
 from ._planning import STEP_BYTES

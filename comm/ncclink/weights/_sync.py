@@ -19,7 +19,7 @@ from .._base._waiting import Timeout
 from .._calls._channel import Channel
 from .._communicator import Communicator, open_handle
 from .._transfer import _plain
-from .._transfer._meeting import Meeting, abridged
+from .._transfer._agreement import Meeting, abridged
 from .._transfer._memory import are_equal, new_view
 from ._descriptions import Offer, Wish, read_offer, read_wish
 from ._destination import Destination
@@ -51,9 +51,9 @@ class Exchange:
         self, comm: Communicator, caller: str, timeout: Timeout, progress: Progress | None
     ) -> None:
         self._handle, self._caller = open_handle(comm, caller), caller
-        self._meeting = Meeting(self._handle, comm, caller, timeout, "weights")
-        self._meeting.aftermath = "nothing was written"
-        self._problems, self._progress = self._meeting.problems, progress
+        self._agreement = Meeting(self._handle, comm, caller, timeout, "weights")
+        self._agreement.aftermath = "nothing was written"
+        self._problems, self._progress = self._agreement.problems, progress
         self._source: Source | None = None
         self._destination: Destination | None = None
         self._holdings = Holdings("source", comm.device, self._problems)
@@ -98,7 +98,7 @@ class Exchange:
 
     def run(self) -> Generator[Arrivals, None, None]:
         """Yields what arrives, if this rank `iterates`. It keeps no list that it has yielded."""
-        with self._meeting.whole_call():
+        with self._agreement.whole_call():
             try:
                 last = yield from self._batches()
                 self._finish()
@@ -143,8 +143,8 @@ class Exchange:
             if sys.is_finalizing():
                 raise
             try:
-                with self._meeting.turn():
-                    self._meeting.hold()
+                with self._agreement.turn():
+                    self._agreement.hold()
             except (Error, TimeoutError) as error:
                 self._handle.mark_cut_short(self._caller, error)
             except (TypeError, ValueError):  # which the peers get too
@@ -163,7 +163,7 @@ class Exchange:
         return offer, Wish(None, []) if self.iterates else wish
 
     def _agree(self) -> Batch:
-        meeting, source = self._meeting, self._source
+        meeting, source = self._agreement, self._source
         form: object = None
         description: object = None
         kept: _Plan | None = meeting.kept.weights
@@ -201,7 +201,7 @@ class Exchange:
         return batch
 
     def _plan(self, messages: dict[int, Any]) -> Batch:
-        meeting, offers, wishes = self._meeting, dict[int, Offer](), dict[int, Wish]()
+        meeting, offers, wishes = self._agreement, dict[int, Offer](), dict[int, Wish]()
         for rank in range(self._handle.size):
             offer, wish = meeting.read(rank, _read_description, messages.get(rank))
             offers |= {rank: offer} if offer else {}
@@ -217,7 +217,7 @@ class Exchange:
         return batch
 
     def _move(self, step: Step) -> Arrivals:
-        meeting, destination = self._meeting, self._destination
+        meeting, destination = self._agreement, self._destination
         sources, needs_pieces = self._holdings.views, False
         with meeting.turn() as channel:
             with self._collecting():
@@ -237,7 +237,7 @@ class Exchange:
         self, step: Step, channel: Channel, targets: dict[str, View], in_pieces: bool
     ) -> None:
         report = self._report if self._progress else None
-        with self._meeting.in_step():
+        with self._agreement.in_step():
             try:
                 step.transfer.run(channel, self._holdings.views, targets, in_pieces, report)
             finally:
@@ -268,8 +268,8 @@ class Exchange:
                         self._problems.add(_untied(first, name))
                 made = {name: view.array for name, view in self._made.items()}
                 self._destination.finish(self._extra_states | made)
-        with self._meeting.turn():
-            self._meeting.hold()
+        with self._agreement.turn():
+            self._agreement.hold()
 
 
 def _is_same(first: Any, second: Any) -> bool:

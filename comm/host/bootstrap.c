@@ -206,9 +206,9 @@ ncclResult_t join(Comm *comm, Id id, const Comm *canceller) {
         return fail(ncclInvalidArgument, "the unique id was not made by the host library");
     if (!comm->settings.has_network)
         return fail(ncclInvalidUsage, "unknown network name; the host library has only Socket");
-    uint64_t ticket = id.token + comm->rank;
+    uint64_t claim = id.token + comm->rank;
     for (int i = 0; i < REMEMBERED_IDS; i++)
-        if (spent[i] == ticket) return fail(ncclRemoteError, "the unique id was already used");
+        if (spent[i] == claim) return fail(ncclRemoteError, "the unique id was already used");
 
     Meeting meeting = {comm, canceller, id, {.sun_family = AF_UNIX}};
     sprintf(meeting.address.sun_path + 1, "ncclink-%016llx", (unsigned long long)id.token);
@@ -222,7 +222,7 @@ ncclResult_t join(Comm *comm, Id id, const Comm *canceller) {
     close(own);
     if (result == ncclSuccess) {
         comm->token = id.token;
-        spent[spent_count++ % REMEMBERED_IDS] = ticket;
+        spent[spent_count++ % REMEMBERED_IDS] = claim;
     } else if (comm->segment) {
         munmap(comm->segment, comm->segment_bytes);
         comm->segment = NULL;

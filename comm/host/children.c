@@ -58,12 +58,12 @@ static ncclResult_t exchange_wishes(Comm *parent, const Wish *own, Wish *all) {
     if (!parent->revoked) return run_collective(parent, call, (const char *)own, (char *)all, NULL);
     /* The ranks of a revoked parent may be out of step, so they meet afresh. */
     const uint64_t nobody[MAX_RANKS / 64] = {0};
-    Comm *meeting = new_child(parent, parent->settings);
-    if (!meeting) return ncclSystemError;
-    ncclResult_t result = join_survivors(parent, nobody, meeting);
-    if (!result) result = run_collective(meeting, call, (const char *)own, (char *)all, NULL);
-    comm_retire(meeting);
-    comm_release(meeting);
+    Comm *temporary = new_child(parent, parent->settings);
+    if (!temporary) return ncclSystemError;
+    ncclResult_t result = join_survivors(parent, nobody, temporary);
+    if (!result) result = run_collective(temporary, call, (const char *)own, (char *)all, NULL);
+    comm_retire(temporary);
+    comm_release(temporary);
     return result;
 }
 

@@ -26,7 +26,7 @@ from ._lifecycle import _children, _closing, _opening, _pausing
 from ._lifecycle._registration import Registration
 from ._rendezvous._master import at_address
 from ._rendezvous._mpi import MpiMeeting
-from ._rendezvous._store import StoreExchange
+from ._rendezvous._store import StoreMeeting
 
 
 cdef extern from "collectives.h":
@@ -174,8 +174,8 @@ cdef class Communicator:
         """
         caller = "from_store"
         size, rank = _arguments.size_and_rank(caller, size, rank)
-        exchange = StoreExchange(caller, store, size, rank, name)
-        return wrap(_opening.create(caller, size, rank, exchange, config, device, timeout), True)
+        meeting = StoreMeeting(caller, store, size, rank, name)
+        return wrap(_opening.create(caller, size, rank, meeting, config, device, timeout), True)
 
     @staticmethod
     def from_address(
@@ -214,8 +214,8 @@ cdef class Communicator:
                 f"{_arguments.show(pg)}; the default group is torch.distributed.group.WORLD"
             )
         store, size, rank = found
-        exchange = StoreExchange(caller, store, size, rank, caller)
-        return wrap(_opening.create(caller, size, rank, exchange, config, device, timeout), True)
+        meeting = StoreMeeting(caller, store, size, rank, caller)
+        return wrap(_opening.create(caller, size, rank, meeting, config, device, timeout), True)
 
     @staticmethod
     def from_ptr(address: int, owner: object = None) -> Communicator:

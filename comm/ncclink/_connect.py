@@ -9,7 +9,7 @@ from ._lifecycle import _opening
 from ._rendezvous import Meeting
 from ._rendezvous._launchers import read_launcher
 from ._rendezvous._master import at_master, torch_world
-from ._rendezvous._store import StoreExchange
+from ._rendezvous._store import StoreMeeting
 
 
 def init(
@@ -27,11 +27,11 @@ def init(
     size, rank, local_rank = read_launcher() or (in_torch[0], in_torch[1], None)
     meeting: Meeting
     if store is not None:
-        meeting = StoreExchange("init", store, size, rank, "init")
+        meeting = StoreMeeting("init", store, size, rank, "init")
     elif size == 1:
         meeting = lambda _deadline, card: _nccl.unique_id() + card  # noqa: E731
     elif [size, rank] == in_torch:
-        meeting = StoreExchange("init", torchs_store, size, rank, "init")
+        meeting = StoreMeeting("init", torchs_store, size, rank, "init")
     else:
         meeting = at_master(size, rank)
     if device is None:

@@ -46,14 +46,14 @@ def test_the_bucket_is_packed_on_another_stream_while_calls_run_but_never_under_
     from ncclink._transfer._moving import Transfer
 
     stream = ctypes.c_void_p.in_dll(ctypes.CDLL(None), "standin_latest_copy_stream")
-    running, copies, exchange, copy = set(), [], Transfer._exchange, Transfer._copy
+    running, copies, move_all, copy = set(), [], Transfer._move_all, Transfer._copy
 
-    def watched_exchange(transfer, channel, *others):
+    def watched_move_all(transfer, channel, *others):
         """The stand-ins finish a call at once, where a GPU may run it until the next wait."""
         watched = SimpleNamespace(real=channel, bucket=channel.bucket, on_gpu=channel.on_gpu)
         watched.wait = lambda: (running.clear(), channel.wait())
         watched.issue = lambda *call: (running.add(call[1]), channel.issue(*call))
-        exchange(transfer, watched, *others)
+        move_all(transfer, watched, *others)
 
     def watched_copy(transfer, channel, views, parts, address, packs):
         assert address not in running
@@ -70,7 +70,7 @@ def test_the_bucket_is_packed_on_another_stream_while_calls_run_but_never_under_
         assert stream_of_calls and stream_of_calls not in streams
         return overlapped
 
-    Transfer._exchange, Transfer._copy = watched_exchange, watched_copy
+    Transfer._move_all, Transfer._copy = watched_move_all, watched_copy
     assert fetch([1024] * 256) == ((True, True, True, False) if comm.rank else (False, *[True] * 3))
     for large in range(4):  # which go directly, between two that are packed
         fetch([8] * 65 + [1 << 17] * large + [8] * 65)

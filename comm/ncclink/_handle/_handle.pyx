@@ -254,16 +254,16 @@ cdef class Handle:
         """Waits for all issued work. The lock is free between polls, for other threads' calls."""
         cdef int state
         cdef str caller = deadline.caller
-        ticket = number = None
+        milestone = number = None
         while True:
             self.acquire(caller, deadline)
             try:
                 state = async_state(self.pointer)
                 self.check_result(state, caller)
                 if state == SUCCESS:
-                    if ticket is None:
-                        number, ticket = self.history.returned, self.work.seal()
-                    if self.work.is_done(ticket):
+                    if milestone is None:
+                        number, milestone = self.history.returned, self.work.seal()
+                    if self.work.is_done(milestone):
                         self.history.finish_up_to(number)
                         return
             finally:

@@ -254,17 +254,17 @@ cdef class IssuedWork:
         self.pin(anything, None)
 
     def seal(self) -> int:
-        """Returns a ticket for all the work so far, to pass to `is_done`. It does not block."""
+        """Returns a number that stands for all the work so far, for `is_done`. It never blocks."""
         marks = self.mark_all()
         if marks is None:
             raise Error(
                 "earlier work cannot be waited for while a CUDA graph is capturing its stream, or "
                 "one that waits for it; synchronize before the capture, or after it"
             )
-        self.newest, ticket = None, self.marked
+        self.newest, milestone = None, self.marked
         self._record_aside(marks)
         release_finished_orphans()
-        return ticket
+        return milestone
 
     def _record_aside(self, list marks) -> None:
         """On a helper, so that a full queue cannot keep a wait from its deadline or from Ctrl-C."""
@@ -277,9 +277,9 @@ cdef class IssuedWork:
                 raise
             body() if helper is None else helper.join(SLICE)
 
-    def is_done(self, size_t ticket) -> bool:
+    def is_done(self, size_t milestone) -> bool:
         self.reap()
-        return self.finished >= ticket
+        return self.finished >= milestone
 
     def forget(self) -> None:
         """For when NCCL has let go of everything."""

@@ -15,7 +15,7 @@ from .._bindings._devices import make_current
 from .._bindings._tables import Defect, has_defect
 from .._handle._handle import Handle
 
-GRACE = 1.0  # the seconds in which a thread that only polls will have left
+GRACE = 1.0  # after this many seconds, a thread that still has the lock must be blocked in NCCL
 _GROUPS_ABORTS = 22203
 _IS_SUSPENDED = 1
 

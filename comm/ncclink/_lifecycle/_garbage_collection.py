@@ -51,7 +51,7 @@ def _free(handle: Handle) -> None:
 
 
 @atexit.register
-def _let_them_finish() -> None:
+def _await_threads() -> None:
     """CUDA is about to shut down, which NCCL must not be in the middle of using."""
     grace = Deadline("exit", GRACE)
     with contextlib.suppress(TimeoutError):

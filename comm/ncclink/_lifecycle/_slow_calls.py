@@ -27,7 +27,7 @@ def manage(
     discard: Callable[[_T], object] = lambda _: None,
     first: Callable[[], object] | None = None,
 ) -> _T:
-    """`work` goes on when the caller gives up, since only an abort or a revoke ends NCCL's wait.
+    """Runs `work`. It goes on after a timeout, since only an abort or a revoke ends NCCL's wait.
 
     With `any_state`, the handle may have failed, or be suspended. `first` runs before the lock is
     taken, once nothing can refuse the call.

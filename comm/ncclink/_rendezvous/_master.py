@@ -13,7 +13,7 @@ from .._base._waiting import Deadline, run_on_helper
 from . import Meeting, _tcp
 from ._hello import DEFAULT_NAME, LONGEST_NAME, Hello
 from ._launchers import read_job, read_port
-from ._store import StoreExchange
+from ._store import StoreMeeting
 
 
 def _read_host(caller: str, name: str, given: object) -> str:
@@ -66,6 +66,6 @@ def at_master(size: int, rank: int) -> Meeting:
             f"torch's store to answer at {master[0]}:{port}",
         )
         kept.append(store)  # rank 0's must last until all ranks have joined
-        return StoreExchange("init", store, size, rank, "init")(deadline, card)
+        return StoreMeeting("init", store, size, rank, "init")(deadline, card)
 
     return meet

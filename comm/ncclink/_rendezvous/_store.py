@@ -16,7 +16,7 @@ from . import PROTOCOL
 _TOKEN_BYTES = 16
 
 
-class StoreExchange:
+class StoreMeeting:
     def __init__(self, caller: str, store: Any, size: int, rank: int, name: str) -> None:
         if not all(callable(getattr(store, method, None)) for method in ("set", "get")):
             raise TypeError(

@@ -1,6 +1,7 @@
-"""One round in which every rank hears every other, so that all go on or all raise.
+"""How the ranks agree on a transfer, so that either all go on or all raise.
 
-Each rank sends a header of fixed size, then its message if it has one. Messages are JSON.
+They do so in rounds. In a round, each rank sends all others a header of fixed size, and then its
+message if it has one. Messages are JSON.
 """
 
 import contextlib
@@ -48,7 +49,7 @@ class Problems:
 
 class Heard(NamedTuple):
     agreed: bool  # whether all had the same terms
-    digest: bytes  # of this rank's
+    digest: bytes  # of this rank's terms
     any_flag: bool
     messages: dict[int, Any]  # by rank, from those that had one
 
@@ -89,17 +90,19 @@ class Kept:
         self.weights: Any = None
 
 
-class Meeting:
-    """One call's rounds. `view` is the communicator that the user called it on."""
+class Agreement:
+    """The rounds of one call. `view` is the communicator that the user made the call on."""
 
     def __init__(
         self, handle: Handle, view: object, caller: str, timeout: Timeout, protocol: str = ""
     ) -> None:
-        """`protocol` is for calls that pair up with those of another name."""
+        """All ranks must give the same `protocol`, by default `caller`. `send` and `receive` share
+        one, since they are the two ends of one transfer.
+        """
         self._handle, self._caller, self._protocol = handle, caller, protocol or caller
         self.problems = Problems()
         self.aftermath = ""  # ends the message of any failure to communicate
-        self.state = "nothing has changed"  # for a refusal
+        self.state = "nothing has changed"  # what a refusal says about the user's data
         self.kept: Kept = handle.kept.setdefault(view, Kept())
         if handle.closed:  # by another thread, a moment ago
             handle.kept.clear()
@@ -117,7 +120,7 @@ class Meeting:
 
     @contextlib.contextmanager
     def whole_call(self) -> Iterator[None]:
-        """Ctrl-C between two rounds leaves this rank out of step too."""
+        """Marks the handle after a Ctrl-C between rounds, since the peers go on to the next."""
         try:
             yield
         except BaseException as error:
@@ -142,8 +145,8 @@ class Meeting:
                     error.add_note(f"{self._caller}: {self.aftermath}")
             raise
 
-    def hold(self, terms: object = None, message: object = None, flag: bool = False) -> Heard:
-        """Raises on every rank if any has problems."""
+    def round(self, terms: object = None, message: object = None, flag: bool = False) -> Heard:
+        """Compares `terms`, and shares `message` and `flag`. All raise if any rank has problems."""
         problems, body = self.problems, b""
         if message is not None and not problems.lines:
             body = json.dumps(message, separators=(",", ":")).encode()
@@ -185,7 +188,9 @@ class Meeting:
                 raise self.refusal([f"rank {rank} called {name!r} instead"])
 
     def read(self, rank: int, reader: Callable[[Any], _T], sent: Any) -> _T:
-        """`reader` may fail in any way on what makes no sense. Every rank must run it."""
+        """Parses a peer's message, and names that peer if `reader` fails. Every rank must call it,
+        so that all raise alike.
+        """
         try:
             return reader(sent)
         except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:

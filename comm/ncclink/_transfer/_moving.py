@@ -74,7 +74,7 @@ class Transfer:
             )
             streams.update(*(view.streams() for view in itertools.chain(*both)))
         channel.follow(streams)
-        self._exchange(channel, sources, targets, in_pieces, report)
+        self._move_all(channel, sources, targets, in_pieces, report)
         for source, target in self._copies:
             if address := _address(channel, targets, target):
                 self._copy(channel, sources, [source], address, True)
@@ -87,7 +87,7 @@ class Transfer:
         channel.follow(streams)  # which wrote the strided arrays
         channel.wait()
 
-    def _exchange(
+    def _move_all(
         self,
         channel: Channel,
         sources: Views,

@@ -72,7 +72,7 @@ class _Comparison:
         facts = code, self._count, self._type, op, root, self.together, self.call.tag
         return _RECORD.pack(_MAGIC, *facts, _write_shape(self.call.shape))
 
-    def exchange(self, channel: Channel, own: int) -> None:
+    def issue(self, channel: Channel, own: int) -> None:
         others = own + HEADER_BYTES
         if self.is_transfer:
             channel.issue(_SEND.code, own, own, HEADER_BYTES, self.root, None)
@@ -108,7 +108,7 @@ class _SizesComparison(_Comparison):
     def own(self) -> bytes:
         return self._sizes.ljust(self.size, b"\0")
 
-    def exchange(self, channel: Channel, own: int) -> None:
+    def issue(self, channel: Channel, own: int) -> None:
         length = len(self._sizes)
         channel.issue(COLLECTIVES["all_gather"].code, own, own + length, length, 0, None)
 
@@ -168,7 +168,7 @@ def _comparisons(call: PendingCall) -> list[_Comparison]:
 
 
 def _pair_up(comparisons: list[_Comparison]) -> list[_Comparison]:
-    """Orders them so that each transfer's description meets that of its partner.
+    """Orders them so that each transfer's description is paired with its partner's.
 
     Two ranks may list a send and a recv in any order, so both take what the lower rank sends first.
     """
@@ -195,7 +195,7 @@ def _compare(
         for handle, plan in plans.items():
             place = channels[handle].bucket
             for each in plan:
-                each.exchange(channels[handle], place)
+                each.issue(channels[handle], place)
                 place += each.size
     found = []
     for handle, plan in plans.items():

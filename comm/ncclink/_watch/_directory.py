@@ -26,7 +26,7 @@ _CARD = struct.Struct(f"!16sH{CARD_BYTES - 18}s")
 _NCCLS_PREFERENCE = ("ib", "^docker,lo,virbr", "docker", "lo")
 _MOST_ENDED = 16
 # Ended ones too, for a while: a rank that gave up first must not look dead to the others.
-_showings: list[_history_server.Showing] = []
+_all_served: list[_history_server.ServedHistory] = []
 
 
 class _Card(NamedTuple):
@@ -83,12 +83,14 @@ class Directory:
     def __init__(self, handle: Handle, cards: list[bytes], own: bytes, by_rank: bool) -> None:
         self._cards, self._own, self._by_rank = cards, own, by_rank
         self._origin = repr(handle.origin).encode()
-        self._showing = _history_server.Showing(self._key(_CARD.unpack(own)[2]), handle.history)
-        _showings.append(self._showing)
-        ended = [each for each in _showings if each.history.state != ACTIVE]
-        for showing in ended[:-_MOST_ENDED]:
+        self._served = _history_server.ServedHistory(
+            self._key(_CARD.unpack(own)[2]), handle.history
+        )
+        _all_served.append(self._served)
+        ended = [each for each in _all_served if each.history.state != ACTIVE]
+        for served in ended[:-_MOST_ENDED]:
             with contextlib.suppress(ValueError):  # another thread was first
-                _showings.remove(showing)
+                _all_served.remove(served)
 
     @staticmethod
     def from_meeting(handle: Handle, cards: bytes) -> "Directory":
@@ -123,7 +125,7 @@ class Directory:
         answers = [each for each in outcomes.values() if isinstance(each, bytes)]
         reports = {each.rank: each for data in (*answers, own) if (each := read_report(data, size))}
         for rank in set(range(size)) - reports.keys():  # it may have stalled too, and then exited
-            note = read_report(self._showing.note_from(rank), size)
+            note = read_report(self._served.note_from(rank), size)
             if note is not None and note.state in (TIMED_OUT, CUT_OFF):
                 reports[rank] = note
         is_overdue = timed_out or any(each.state == TIMED_OUT for each in reports.values())

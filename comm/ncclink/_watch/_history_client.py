@@ -1,4 +1,4 @@
-"""Puts one question to many processes at once, and tells why some do not answer."""
+"""Asks many ranks' history servers at once, and tells why some do not answer."""
 
 import contextlib
 import errno
@@ -8,7 +8,7 @@ import time
 from enum import Enum
 from typing import TypeVar
 
-PATIENCE = 1.0  # for any sign of life from any of them
+PATIENCE = 1.0  # we give up once no server has made progress for this many seconds
 _LONGEST = 10 * PATIENCE
 _AT_ONCE = 128
 
@@ -23,7 +23,9 @@ class Silence(Enum):
     UNEXPLAINED = "does not answer"
 
 
-class _Exchange:
+class _Query:
+    """One connection to one server, which never blocks."""
+
     def __init__(self, address: Address, question: bytes, limit: int) -> None:
         self.socket = socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
         self.socket.setblocking(False)
@@ -39,7 +41,7 @@ class _Exchange:
                 raise OSError(self._failure, "connect")
             if self.unsent:
                 self.unsent = self.unsent[self.socket.send(self.unsent) :]
-                self.if_silent = Silence.STOPPED  # its kernel took the connection
+                self.if_silent = Silence.STOPPED  # the machine is up, since it accepted the data
                 return None
             piece = self.socket.recv(self._limit)
         except BlockingIOError:
@@ -58,7 +60,7 @@ def ask_all(
     """`limit` is the length of the longest answer that makes sense."""
     outcomes: dict[_Key, bytes | Silence] = {}
     unasked = list(questions)
-    running: dict[_Key, _Exchange] = {}
+    running: dict[_Key, _Query] = {}
     with selectors.DefaultSelector() as selector, contextlib.ExitStack() as sockets:
 
         def conclude(key: _Key, outcome: bytes | Silence) -> None:
@@ -69,19 +71,17 @@ def ask_all(
         while unasked or running:
             while unasked and len(running) < _AT_ONCE:
                 key = unasked.pop()
-                running[key] = exchange = _Exchange(*questions[key], limit)
-                selector.register(
-                    sockets.enter_context(exchange.socket), selectors.EVENT_WRITE, key
-                )
+                running[key] = query = _Query(*questions[key], limit)
+                selector.register(sockets.enter_context(query.socket), selectors.EVENT_WRITE, key)
             ready = [event.data for event, _ in selector.select(PATIENCE)]
             for key in ready:
-                exchange = running[key]
-                if (outcome := exchange.advance()) is not None:
+                query = running[key]
+                if (outcome := query.advance()) is not None:
                     conclude(key, outcome)
-                elif time.monotonic() - exchange.started > _LONGEST:
-                    conclude(key, exchange.if_silent)
-                elif not exchange.unsent:
-                    selector.modify(exchange.socket, selectors.EVENT_READ, key)
+                elif time.monotonic() - query.started > _LONGEST:
+                    conclude(key, query.if_silent)
+                elif not query.unsent:
+                    selector.modify(query.socket, selectors.EVENT_READ, key)
             for key in [] if ready else list(running):
                 conclude(key, running[key].if_silent)
     return outcomes

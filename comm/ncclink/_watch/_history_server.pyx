@@ -1,6 +1,6 @@
-"""Answers other ranks' questions about this process's histories.
+"""The server from which other ranks read this process's histories.
 
-The thread never needs the GIL, so a rank is silent only if its whole process is. A question is a
+Its thread never needs the GIL, so a rank is silent only if its whole process is. A question is a
 key, a length and the asker's own report, which is kept in case the asker exits. The answer is a
 report, or one byte for a key that is unknown.
 """
@@ -53,14 +53,14 @@ cdef struct Note:
     Summary* report
     size_t length
 
-cdef struct Shown:
+cdef struct Entry:
     char key[KEY]
     const Log* log
     Note* notes  # by rank
-    Shown* next
+    Entry* next
 
 cdef pthread_mutex_t mutex
-cdef Shown* first
+cdef Entry* first
 cdef int listener
 cdef object address, starting
 
@@ -104,7 +104,7 @@ def listen(host: str) -> tuple[str, int]:
 
 
 cdef void* serve(void* unused) noexcept nogil:
-    cdef timeval patience = timeval(0, 100000)  # an asker may be stopped in mid-question
+    cdef timeval patience = timeval(0, 100000)  # a client that stops halfway must not block us
     while True:
         client = accept4(listener, NULL, NULL, SOCK_CLOEXEC)
         if client < 0:
@@ -118,67 +118,67 @@ cdef void* serve(void* unused) noexcept nogil:
 
 cdef void answer(int client) noexcept nogil:
     cdef Question asked
-    cdef Shown* shown
+    cdef Entry* entry
     if recv(client, &asked, sizeof(asked), MSG_DONTWAIT) != sizeof(asked):
         return
     pthread_mutex_lock(&mutex)
-    shown = first
-    while shown != NULL and memcmp(shown.key, asked.key, KEY):
-        shown = shown.next
-    if shown == NULL:
+    entry = first
+    while entry != NULL and memcmp(entry.key, asked.key, KEY):
+        entry = entry.next
+    if entry == NULL:
         send(client, b"?", 1, MSG_NOSIGNAL)
-    elif sizeof(Summary) <= asked.length <= longest_report(shown.log.size):
-        swap_reports(client, shown, asked.length)
+    elif sizeof(Summary) <= asked.length <= longest_report(entry.log.size):
+        swap_reports(client, entry, asked.length)
     pthread_mutex_unlock(&mutex)
 
 
-cdef void swap_reports(int client, Shown* shown, size_t length) noexcept nogil:
+cdef void swap_reports(int client, Entry* entry, size_t length) noexcept nogil:
     cdef Summary* theirs = <Summary*>malloc(length)
-    cdef char* own = <char*>malloc(longest_report(shown.log.size))
+    cdef char* own = <char*>malloc(longest_report(entry.log.size))
     if theirs != NULL and own != NULL and recv(client, theirs, length, MSG_WAITALL) == length:
-        if 0 <= theirs.rank < shown.log.size:
-            free(shown.notes[theirs.rank].report)
-            shown.notes[theirs.rank] = Note(theirs, length)
+        if 0 <= theirs.rank < entry.log.size:
+            free(entry.notes[theirs.rank].report)
+            entry.notes[theirs.rank] = Note(theirs, length)
             theirs = NULL
-        send(client, own, write_report(shown.log, own), MSG_NOSIGNAL)
+        send(client, own, write_report(entry.log, own), MSG_NOSIGNAL)
     free(theirs)
     free(own)
 
 
 @cython.no_gc
-cdef class Showing:
-    """While this lives, whoever has the key can read the history."""
+cdef class ServedHistory:
+    """While this object lives, the server gives the history to any client that has the key."""
 
-    cdef Shown shown
+    cdef Entry entry
     cdef readonly History history
 
     def __cinit__(self, bytes key not None, History history not None) -> None:
         global first
-        self.history, self.shown.log = history, &history.log
-        memcpy(self.shown.key, <char*>key, min(len(key), KEY))
-        self.shown.notes = <Note*>calloc(history.log.size, sizeof(Note))
-        if self.shown.notes == NULL:
+        self.history, self.entry.log = history, &history.log
+        memcpy(self.entry.key, <char*>key, min(len(key), KEY))
+        self.entry.notes = <Note*>calloc(history.log.size, sizeof(Note))
+        if self.entry.notes == NULL:
             raise MemoryError
         pthread_mutex_lock(&mutex)
-        self.shown.next = first
-        first = &self.shown
+        self.entry.next = first
+        first = &self.entry
         pthread_mutex_unlock(&mutex)
 
     def __dealloc__(self) -> None:
-        cdef Shown** link = &first
+        cdef Entry** link = &first
         pthread_mutex_lock(&mutex)
-        while link[0] != NULL and link[0] != &self.shown:
+        while link[0] != NULL and link[0] != &self.entry:
             link = &link[0].next
         if link[0] != NULL:
-            link[0] = self.shown.next
+            link[0] = self.entry.next
         pthread_mutex_unlock(&mutex)
-        for rank in range(self.shown.log.size if self.shown.notes != NULL else 0):
-            free(self.shown.notes[rank].report)
-        free(self.shown.notes)
+        for rank in range(self.entry.log.size if self.entry.notes != NULL else 0):
+            free(self.entry.notes[rank].report)
+        free(self.entry.notes)
 
     def note_from(self, int rank) -> bytes:
         """The report that came with that rank's latest question, or nothing."""
-        cdef Note* note = &self.shown.notes[rank]
+        cdef Note* note = &self.entry.notes[rank]
         pthread_mutex_lock(&mutex)
         try:
             return (<char*>note.report)[:note.length] if note.length else b""

@@ -28,7 +28,7 @@ class _Awaited:
 
     number: int
     since: float
-    ticket: int | None = None
+    milestone: int | None = None
     is_reported: bool = False
 
 
@@ -86,7 +86,7 @@ class _Watchdog:
 
 
 def _is_overdue(handle: Handle, awaited: _Awaited) -> bool:
-    if awaited.ticket is None and (handle.nonblocking or _nccl.is_host()):
+    if awaited.milestone is None and (handle.nonblocking or _nccl.is_host()):
         return False  # the call is still running, under a deadline of its own
     return time.monotonic() > max(awaited.since + handle.timeout, handle.excused_until) + _GRACE
 
@@ -108,11 +108,11 @@ def _is_over(handle: Handle, awaited: _Awaited) -> bool:
     history = handle.history
     if history.finished >= awaited.number or history.number < awaited.number:
         return True
-    if awaited.ticket is None:
+    if awaited.milestone is None:
         if history.returned < awaited.number:
             return False
-        awaited.ticket, awaited.since = handle.work.seal(), time.monotonic()
-    if handle.work.is_done(awaited.ticket):
+        awaited.milestone, awaited.since = handle.work.seal(), time.monotonic()
+    if handle.work.is_done(awaited.milestone):
         history.finish_up_to(awaited.number)
         return True
     return False

@@ -1,4 +1,4 @@
-"""A fetch like the last one needs none of its checks again, but one: that it is alike."""
+"""Caches the plan of the last fetch, for reuse while names, shapes and types are unchanged."""
 
 import operator
 from collections.abc import Mapping
@@ -15,7 +15,8 @@ class Arrays:
     """The values that one rank owns, and its destinations, as they are now."""
 
     def __init__(self, owned: list[Ref], form: str, into: object, device: int) -> None:
-        # Only a module's can have changed, and a call for each is slow for thousands.
+        # Only a value in a module can have been replaced. Skipping the call for the others saves
+        # time when there are thousands.
         self.arrays = [ref.local_value() if ref._source else ref._value for ref in owned]
         given = {} if into is None else given_by_name(form, into)
         is_own = len(given) == len(owned) and all(map(operator.is_, given.values(), self.arrays))
@@ -25,7 +26,7 @@ class Arrays:
 
 
 class Repeatable(NamedTuple):
-    """It holds no array, only each one's place among the `Arrays`."""
+    """The cached plan. It keeps no array alive, since it only holds their indices in `Arrays`."""
 
     terms: object  # the same on all ranks, for one fetch
     arguments: object
@@ -33,7 +34,7 @@ class Repeatable(NamedTuple):
     form: object
     written: list[int]
     results: dict[Name, int]
-    transfer: Transfer  # whose slots are such places
+    transfer: Transfer  # its slots are such indices too
 
 
 def places_among(
@@ -42,7 +43,7 @@ def places_among(
     targets: Mapping[Any, View],
     results: Mapping[Name, Any],
 ) -> tuple[dict[Any, int], dict[Any, int], dict[Name, int]]:
-    """Raises KeyError for a value that was made for this one fetch."""
+    """Their indices in `arrays`. A new array has none, so its fetch raises KeyError here."""
     found = {id(x): place for place, x in enumerate(arrays.arrays)}
     return (
         {slot: found[id(view.array)] for slot, view in sources.items()},

@@ -10,7 +10,7 @@ from .._base._errors import Error
 from .._base._waiting import Timeout
 from .._calls._channel import DEFAULT_BUCKET, Channel
 from .._communicator import Communicator, open_handle
-from .._transfer._agreement import Meeting, abridged
+from .._transfer._agreement import Agreement, abridged
 from .._transfer._memory import outdated_copies
 from .._transfer._moving import Transfer, Views
 from .._transfer._packing import picked
@@ -44,7 +44,7 @@ class _Request:
             bucket_bytes,
         )
 
-    def look_up(self, shared: Shared, meeting: Meeting) -> None:
+    def look_up(self, shared: Shared, agreement: Agreement) -> None:
         self.identities = {name: ref._id for name, ref in self.refs.items()}
         self.entries: dict[str, Entry] = {}
         for name, identity in self.identities.items():
@@ -52,7 +52,7 @@ class _Request:
                 self.entries[identity] = entry
             else:
                 problem = f"refs[{name!r}] was released, or never shared on this communicator"
-                meeting.problems.add(problem)
+                agreement.problems.add(problem)
 
     def terms(self) -> dict[str, Any]:
         """What must be the same on every rank. The order of a dict need not be."""
@@ -65,9 +65,9 @@ def _read_terms(sent: Any) -> dict[str, Any]:
     return {"to": sent["to"], "bucket_bytes": sent["bucket_bytes"], "refs": dict(pairs)}
 
 
-def _explain_disagreement(meeting: Meeting, request: _Request, size: int) -> Exception:
-    heard = meeting.hold(message=request.terms())
-    first, *others = (meeting.read(r, _read_terms, heard.messages.get(r)) for r in range(size))
+def _explain_disagreement(agreement: Agreement, request: _Request, size: int) -> Exception:
+    heard = agreement.round(message=request.terms())
+    first, *others = (agreement.read(r, _read_terms, heard.messages.get(r)) for r in range(size))
     lines = []
     for rank, other in enumerate(others, 1):
         for key in ("to", "bucket_bytes"):
@@ -79,7 +79,7 @@ def _explain_disagreement(meeting: Meeting, request: _Request, size: int) -> Exc
                 lines.append(f"refs has {name} on rank {has}, but not on rank {lacks}")
             elif first["refs"][name] != other["refs"][name]:
                 lines.append(f"refs[{name}] is another reference on rank {rank} than on rank 0")
-    return meeting.refusal(abridged(lines))
+    return agreement.refusal(abridged(lines))
 
 
 def _schedule(
@@ -109,9 +109,11 @@ def _schedule(
 
 
 class _Fetch:
-    def __init__(self, comm: Communicator, meeting: Meeting, channel: Channel, into: Any) -> None:
-        self._comm, self._agreement, self._channel, self._into = comm, meeting, channel, into
-        self._shared = shared_in(meeting)
+    def __init__(
+        self, comm: Communicator, agreement: Agreement, channel: Channel, into: Any
+    ) -> None:
+        self._comm, self._agreement, self._channel, self._into = comm, agreement, channel, into
+        self._shared = shared_in(agreement)
 
     def _read_arrays(self, request: _Request, owned: list[Any]) -> Arrays:
         into = self._into if self._comm.rank in request.receivers else None
@@ -120,13 +122,13 @@ class _Fetch:
     def _move(
         self, transfer: Transfer | None, sources: Views, targets: Views, written: list[View]
     ) -> None:
-        meeting, needs_pieces, copies = self._agreement, False, []
+        agreement, needs_pieces, copies = self._agreement, False, []
         if transfer is not None:
-            with meeting.problems.collected("fetch"):
+            with agreement.problems.collected("fetch"):
                 copies = outdated_copies(written)
                 needs_pieces = transfer.prepare(self._channel, sources, targets)
-        heard = meeting.hold("ready", flag=needs_pieces)
-        with meeting.in_step():
+        heard = agreement.round("ready", flag=needs_pieces)
+        with agreement.in_step():
             if transfer is None or not heard.agreed:
                 raise Error("fetch: the ranks are out of step")
             try:
@@ -144,29 +146,29 @@ class _Fetch:
             with contextlib.suppress(Exception):  # the full checks will name it
                 arrays = self._read_arrays(request, latest.owned)
                 terms = latest.terms if arrays.form == latest.form else None
-        if not self._agreement.hold(terms).agreed or terms is None or latest is None:
+        if not self._agreement.round(terms).agreed or terms is None or latest is None:
             return None
         views = arrays.views
         self._move(latest.transfer, views, views, [views[place] for place in latest.written])
         return picked(latest.results, arrays.arrays)
 
     def afresh(self, request: _Request) -> dict[Name, Any]:
-        comm, meeting, into = self._comm, self._agreement, self._into
+        comm, agreement, into = self._comm, self._agreement, self._into
         self._shared.latest = terms = news = transfer = None
-        with meeting.problems.collected("fetch"):
-            request.look_up(self._shared, meeting)
-            owned = Sources(comm, request.identities, request.entries, meeting.problems)
+        with agreement.problems.collected("fetch"):
+            request.look_up(self._shared, agreement)
+            owned = Sources(comm, request.identities, request.entries, agreement.problems)
             terms, news = request.terms(), owned.news()
-        heard = meeting.hold(terms, news)
+        heard = agreement.round(terms, news)
         if not heard.agreed:
-            raise _explain_disagreement(meeting, request, comm.size)
+            raise _explain_disagreement(agreement, request, comm.size)
 
         values = Values(request.entries)
         for rank, sent in heard.messages.items():
-            meeting.read(rank, lambda sent: values.update(rank, sent), sent)  # noqa: B023
-        chosen, sources = Destinations(comm, values, owned, meeting.problems), owned.views
+            agreement.read(rank, lambda sent: values.update(rank, sent), sent)  # noqa: B023
+        chosen, sources = Destinations(comm, values, owned, agreement.problems), owned.views
         targets: dict[Any, View] = {}
-        with meeting.problems.collected("fetch"):
+        with agreement.problems.collected("fetch"):
             if comm.rank in request.receivers:
                 chosen.choose(request.form, request.identities, into)
             copied = [identity for identity, _ in chosen.copies]
@@ -175,7 +177,7 @@ class _Fetch:
                 each: chosen.views[each] for each in copied if each in chosen.views
             }
             targets = chosen.views | dict(enumerate(view for _, view in chosen.copies))
-            if not meeting.problems.lines:
+            if not agreement.problems.lines:
                 transfer = Transfer(schedule, comm.rank, comm.size)
         self._move(transfer, sources, targets, [*targets.values()])
 
@@ -215,12 +217,12 @@ def fetch(
     `into` is a module, or torch, CuPy or NumPy arrays in the form of `refs`, and is written in
     place. Without it you get new arrays of the owner's library, and the owner gets its own.
     """
-    meeting, request = Meeting(open_handle(comm, "fetch"), comm, "fetch", timeout), None
-    meeting.aftermath = _AFTERMATH
-    with meeting.turn() as channel, meeting.whole_call():
-        with meeting.problems.collected("fetch"):
+    agreement, request = Agreement(open_handle(comm, "fetch"), comm, "fetch", timeout), None
+    agreement.aftermath = _AFTERMATH
+    with agreement.turn() as channel, agreement.whole_call():
+        with agreement.problems.collected("fetch"):
             request = _Request(comm.size, refs, to, bucket_bytes)
-        call = _Fetch(comm, meeting, channel, into)
+        call = _Fetch(comm, agreement, channel, into)
         results = call.repeat(request)
         assert request is not None  # or that would have raised
         if results is None:

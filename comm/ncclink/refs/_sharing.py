@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .._base._arguments import integer, show
 from .._base._waiting import Timeout
 from .._communicator import Communicator, kept_by, open_handle
-from .._transfer._agreement import Budget, Meeting
+from .._transfer._agreement import Agreement, Budget
 from .._transfer._spec import Spec, describe, read_spec
 from ._ref import Ref, announce, announced, remote_ref
 
@@ -30,9 +30,9 @@ class Shared:
         self.latest: Any = None  # the last fetch, if another can repeat it
 
 
-def shared_in(meeting: Meeting) -> Shared:
-    shared: Shared = meeting.kept.refs or Shared()
-    meeting.kept.refs = shared
+def shared_in(agreement: Agreement) -> Shared:
+    shared: Shared = agreement.kept.refs or Shared()
+    agreement.kept.refs = shared
     return shared
 
 
@@ -100,18 +100,18 @@ def _read_offer(sent: Any, size: int) -> tuple[str, dict[Name, str], dict[str, E
 
 def share(comm: Communicator, refs: Refs | None, root: int = 0, *, timeout: Timeout = None) -> Any:
     """Gives every rank the root's references, in the same form. Every rank calls it."""
-    meeting, offer = Meeting(open_handle(comm, "share"), comm, "share", timeout), None
-    shared = shared_in(meeting)
-    with meeting.turn(), meeting.whole_call():
-        with meeting.problems.collected("share"):
+    agreement, offer = Agreement(open_handle(comm, "share"), comm, "share", timeout), None
+    shared = shared_in(agreement)
+    with agreement.turn(), agreement.whole_call():
+        with agreement.problems.collected("share"):
             cure = f"the communicator has {comm.size} ranks, so pass 0 to {comm.size - 1}"
             root = integer("share", "root", root, 0, comm.size - 1, cure)
             if root == comm.rank:
                 offer = _offer(refs, shared, comm.rank)
-        heard = meeting.hold(root, offer)
+        heard = agreement.round(root, offer)
         if not heard.agreed:
-            raise meeting.refusal([f"the ranks pass different roots; this one passes {root}"])
-        form, names, entries = meeting.read(
+            raise agreement.refusal([f"the ranks pass different roots; this one passes {root}"])
+        form, names, entries = agreement.read(
             root, lambda sent: _read_offer(sent, comm.size), heard.messages.get(root)
         )
         arrived, shared.latest = {}, None

@@ -80,7 +80,7 @@ class Values:
         self.same: dict[str, str] = {}  # from an array to the one that is moved in its place
 
     def update(self, rank: int, news: Any) -> None:
-        """Raises for what makes no sense, as `Meeting.read` allows."""
+        """May raise on a malformed message, so call it through `Agreement.read`."""
         changed, plain, same = map(dict, news)
         for identity in (*changed, *plain, *same, *same.values()):
             if self.entries[identity].owner != rank:

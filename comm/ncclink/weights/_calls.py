@@ -8,7 +8,7 @@ from typing import Any, overload
 from .._base._waiting import Timeout
 from .._communicator import Communicator
 from ._source import Rename
-from ._sync import Exchange, Progress
+from ._sync import Progress, Sync
 
 Tensors = Generator[tuple[str, Any], None, None]
 
@@ -31,9 +31,9 @@ def send(
     `timeout` limits each wait, and is by default the communicator's. `progress` is called with the
     bytes that this rank has moved and their total, which is None while the source is being read.
     """
-    exchange = Exchange(comm, "send", timeout, progress)
-    exchange.send_from(source, dtype, rename)
-    collections.deque(exchange.run(), 0)
+    sync = Sync(comm, "send", timeout, progress)
+    sync.send_from(source, dtype, rename)
+    collections.deque(sync.run(), 0)
 
 
 @overload
@@ -60,17 +60,17 @@ def receive(
     `into` is a module or a mapping, with plain tensors or DTensors, and is written in place.
     Without it you get an iterator of `(name, array)`, whose arrays are whole and are yours to keep.
     """
-    exchange = Exchange(comm, "receive", timeout, progress)
+    sync = Sync(comm, "receive", timeout, progress)
     if into is None:
-        exchange.iterates = True
-        return _one_at_a_time(exchange)
-    exchange.receive_into(into)
-    collections.deque(exchange.run(), 0)
+        sync.iterates = True
+        return _one_at_a_time(sync)
+    sync.receive_into(into)
+    collections.deque(sync.run(), 0)
     return None
 
 
-def _one_at_a_time(exchange: Exchange) -> Tensors:
-    with contextlib.closing(exchange.run()) as steps:
+def _one_at_a_time(sync: Sync) -> Tensors:
+    with contextlib.closing(sync.run()) as steps:
         for arrivals in steps:
             arrivals.reverse()
             while arrivals:

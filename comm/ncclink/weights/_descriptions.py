@@ -53,7 +53,7 @@ def _fits(box: Box, shape: tuple[int, ...]) -> bool:
 
 
 def read_offer(sent: Any) -> Offer:
-    """Like `read_wish`, it raises for what makes no sense, as `Meeting.read` allows."""
+    """May raise on a malformed message, so call it and `read_wish` through `Agreement.read`."""
     tensors, data, has_more = sent
     for value in dict(data).values():
         _plain.decode(value)

@@ -8,12 +8,12 @@ from .._base._errors import ClosedError, Error, StallError
 from .._base._waiting import Deadline, Timeout
 from .._bindings import _nccl
 from .._communicator import Communicator, open_handle
-from .._transfer._agreement import Meeting
+from .._transfer._agreement import Agreement
 from ._descriptions import Offer
 from ._http import read_servers
 from ._servers import CLEAN_UP_SECONDS, Servers
 from ._source import Rename
-from ._sync import Exchange, Progress
+from ._sync import Progress, Sync
 
 _KINDS = (StallError, TimeoutError, TypeError, ValueError, Error)
 _LONGEST_MESSAGE = 10_000
@@ -65,8 +65,8 @@ class Pusher:
     def _together(self, caller: str, work: Callable[[], None]) -> None:
         """The first rank's error is raised on all."""
         handle, failure, told = open_handle(self._team, caller), None, None
-        meeting = Meeting(handle, self._team, caller, None, "outcome")
-        with meeting.whole_call():
+        agreement = Agreement(handle, self._team, caller, None, "outcome")
+        with agreement.whole_call():
             try:
                 work()
             except Exception as error:
@@ -75,11 +75,11 @@ class Pusher:
                 failure = error
                 kind = next((n for n, each in enumerate(_KINDS) if isinstance(error, each)), -1)
                 told = [kind, str(error)[:_LONGEST_MESSAGE]] if handle.rank == 0 else None
-            with meeting.turn():
-                heard = meeting.hold(message=told).messages.get(0)
+            with agreement.turn():
+                heard = agreement.round(message=told).messages.get(0)
         is_refusal = failure is None or isinstance(failure, TypeError | ValueError)
         if heard is not None and handle.rank != 0 and is_refusal:
-            raise meeting.read(0, lambda sent: _KINDS[sent[0]](str(sent[1])), heard)
+            raise agreement.read(0, lambda sent: _KINDS[sent[0]](str(sent[1])), heard)
         if failure is not None:
             raise failure
 
@@ -97,11 +97,11 @@ class Pusher:
         """
         if self._team.closed:
             raise ClosedError(f"push: this {type(self).__name__} is closed")
-        exchange = Exchange(self._team, "push", None, progress)
-        exchange.iterates, exchange.on_device = self._team.rank == 0, not _nccl.is_host()
-        exchange.check_offer = self._check_offer
-        exchange.send_from(source, dtype, rename)
-        self._together("push", lambda: self._push(exchange))
+        sync = Sync(self._team, "push", None, progress)
+        sync.iterates, sync.on_device = self._team.rank == 0, not _nccl.is_host()
+        sync.check_offer = self._check_offer
+        sync.send_from(source, dtype, rename)
+        self._together("push", lambda: self._push(sync))
         self._together("push", self._finish)  # apart, since the others wait once for each
 
     def _check_offer(self, offer: Offer) -> Iterator[str]:
@@ -112,9 +112,9 @@ class Pusher:
             if held.spec.dtype not in self._protocol.types:
                 yield f"{type(self).__name__} cannot take {name!r} as {held.spec.dtype}; {cure}"
 
-    def _push(self, exchange: Exchange) -> None:
+    def _push(self, sync: Sync) -> None:
         servers, has_sent = self._servers, False
-        with contextlib.closing(exchange.run()) as steps:
+        with contextlib.closing(sync.run()) as steps:
             if servers is None:
                 next(steps, None)  # which runs to the end, since nothing arrives here
                 return

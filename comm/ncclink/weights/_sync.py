@@ -1,8 +1,8 @@
 """One rank's way through a weight sync.
 
 The senders offer a batch, all ranks plan it, and it moves in steps. A whole source is one batch,
-and without an iterator a batch is one step. Each stage opens with a meeting, so that any rank's
-mistake is raised on all of them, and the communicator stays usable.
+and without an iterator a batch is one step. Each stage opens with a round of agreement, so that
+any rank's mistake is raised on all of them, and the communicator stays usable.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from .._base._waiting import Timeout
 from .._calls._channel import Channel
 from .._communicator import Communicator, open_handle
 from .._transfer import _plain
-from .._transfer._agreement import Meeting, abridged
+from .._transfer._agreement import Agreement, abridged
 from .._transfer._memory import are_equal, new_view
 from ._descriptions import Offer, Wish, read_offer, read_wish
 from ._destination import Destination
@@ -46,12 +46,12 @@ class _Plan(NamedTuple):
     twins: dict[str, str]
 
 
-class Exchange:
+class Sync:
     def __init__(
         self, comm: Communicator, caller: str, timeout: Timeout, progress: Progress | None
     ) -> None:
         self._handle, self._caller = open_handle(comm, caller), caller
-        self._agreement = Meeting(self._handle, comm, caller, timeout, "weights")
+        self._agreement = Agreement(self._handle, comm, caller, timeout, "weights")
         self._agreement.aftermath = "nothing was written"
         self._problems, self._progress = self._agreement.problems, progress
         self._source: Source | None = None
@@ -144,7 +144,7 @@ class Exchange:
                 raise
             try:
                 with self._agreement.turn():
-                    self._agreement.hold()
+                    self._agreement.round()
             except (Error, TimeoutError) as error:
                 self._handle.mark_cut_short(self._caller, error)
             except (TypeError, ValueError):  # which the peers get too
@@ -163,10 +163,10 @@ class Exchange:
         return offer, Wish(None, []) if self.iterates else wish
 
     def _agree(self) -> Batch:
-        meeting, source = self._agreement, self._source
+        agreement, source = self._agreement, self._source
         form: object = None
         description: object = None
-        kept: _Plan | None = meeting.kept.weights
+        kept: _Plan | None = agreement.kept.weights
         if self._planner is not None or (source is not None and source.is_stream):
             kept = None
         self._holdings.views = {}  # before the source makes its next arrays
@@ -177,21 +177,21 @@ class Exchange:
             ours = self._destination and self._planner is None and self._destination.form()
             form = source and source.form(self._holdings), ours, self.iterates
             description = kept.description if kept and kept.form == form else self._describe()
-        with meeting.turn():
+        with agreement.turn():
             is_new = kept is None or not _is_same(kept.description, description)
             if self._planner is None:
-                heard = meeting.hold(kept and kept.identity, flag=is_new)
+                heard = agreement.round(kept and kept.identity, flag=is_new)
                 kept = kept if heard.agreed and not heard.any_flag else None
             if kept is not None:
-                meeting.kept.weights = kept._replace(form=form)
+                agreement.kept.weights = kept._replace(form=form)
                 batch, self._twins = kept.batch, kept.twins
             else:
-                is_first, meeting.kept.weights = self._planner is None, None
-                messages = meeting.hold(message=description).messages
+                is_first, agreement.kept.weights = self._planner is None, None
+                messages = agreement.round(message=description).messages
                 batch = self._plan(messages)
                 if is_first and batch.is_last:
                     identity = hashlib.blake2b(repr(messages).encode()).digest()
-                    meeting.kept.weights = _Plan(identity, form, description, batch, self._twins)
+                    agreement.kept.weights = _Plan(identity, form, description, batch, self._twins)
         if batch.is_last and not self._done:
             self._total = sum(step.transfer.size for step in batch.steps)
         with self._collecting():
@@ -201,33 +201,33 @@ class Exchange:
         return batch
 
     def _plan(self, messages: dict[int, Any]) -> Batch:
-        meeting, offers, wishes = self._agreement, dict[int, Offer](), dict[int, Wish]()
+        agreement, offers, wishes = self._agreement, dict[int, Offer](), dict[int, Wish]()
         for rank in range(self._handle.size):
-            offer, wish = meeting.read(rank, _read_description, messages.get(rank))
+            offer, wish = agreement.read(rank, _read_description, messages.get(rank))
             offers |= {rank: offer} if offer else {}
             wishes |= {rank: wish} if wish else {}
         if self._planner is None:
             if not offers or not wishes:
-                raise meeting.refusal([f"no rank calls {'receive' if offers else 'send'}"])
+                raise agreement.refusal([f"no rank calls {'receive' if offers else 'send'}"])
             self._planner = Planner(self._handle.rank, self._handle.size, wishes)
             self._twins = self._planner.twins
         batch = self._planner.add(offers)
         if self._planner.problems:
-            raise meeting.refusal(abridged(self._planner.problems))
+            raise agreement.refusal(abridged(self._planner.problems))
         return batch
 
     def _move(self, step: Step) -> Arrivals:
-        meeting, destination = self._agreement, self._destination
+        agreement, destination = self._agreement, self._destination
         sources, needs_pieces = self._holdings.views, False
-        with meeting.turn() as channel:
+        with agreement.turn() as channel:
             with self._collecting():
                 self._make(step)
                 targets = (destination.holdings.views if destination else {}) | self._made
                 if not self._problems.lines:
                     needs_pieces = step.transfer.prepare(channel, sources, targets)
-            in_pieces = meeting.hold(flag=needs_pieces).any_flag
-            meeting.state = _PARTLY_WRITTEN
-            meeting.aftermath = f"{_PARTLY_WRITTEN}, so send it again on a new communicator"
+            in_pieces = agreement.round(flag=needs_pieces).any_flag
+            agreement.state = _PARTLY_WRITTEN
+            agreement.aftermath = f"{_PARTLY_WRITTEN}, so send it again on a new communicator"
             self._transfer(step, channel, targets, in_pieces)
         if self.iterates:
             return [(name, self._made.pop(name).array) for name in step.complete]
@@ -269,7 +269,7 @@ class Exchange:
                 made = {name: view.array for name, view in self._made.items()}
                 self._destination.finish(self._extra_states | made)
         with self._agreement.turn():
-            self._agreement.hold()
+            self._agreement.round()
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -207,7 +207,7 @@ cdef class Communicator:
     ) -> Communicator:
         """Creates a new communicator over the ranks of a torch process group of any backend."""
         caller = "from_process_group"
-        found = _adapters.ask("group_members", pg)
+        found = _adapters.hooks_for(pg).group_members(pg)
         if found is None:
             raise TypeError(
                 f"{caller}: pg must be a torch ProcessGroup that this rank belongs to, not "

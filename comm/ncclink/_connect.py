@@ -21,9 +21,7 @@ def init(
     current device. Several ranks need a `store`, torch's group, or MASTER_ADDR and MASTER_PORT.
     """
     world = torch_world()
-    torchs_store, *in_torch = (
-        (None, 1, 0) if world is None else _adapters.ask("group_members", world)
-    )
+    torchs_store, *in_torch = _adapters.hooks_for(world).group_members(world) or (None, 1, 0)
     size, rank, local_rank = read_launcher() or (in_torch[0], in_torch[1], None)
     meeting: Meeting
     if store is not None:
@@ -73,7 +71,7 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
             "borrow, or Communicator.from_process_group, on the group's own ranks only"
         )
     else:
-        loan = _adapters.ask("lend_handle", obj, index)
+        loan = _adapters.hooks_for(obj).lend_handle(obj, index)
     if loan is None:
         raise TypeError(
             f"borrow: obj must be a torch ProcessGroup, or a CuPy, nccl4py or vLLM communicator, "

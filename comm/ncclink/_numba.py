@@ -3,6 +3,7 @@
 from typing import Any
 
 from ._arrays._ndarrays import InterfaceKind
+from ._base._adapters import Hooks
 
 
 class _Arrays(InterfaceKind):
@@ -11,5 +12,6 @@ class _Arrays(InterfaceKind):
         return super().current_stream(x, device) or 0
 
 
-def array_kind(x: object) -> InterfaceKind | None:
-    return _Arrays() if hasattr(type(x), "__cuda_array_interface__") else None
+HOOKS = Hooks(
+    array_kind=lambda x: _Arrays() if hasattr(type(x), "__cuda_array_interface__") else None
+)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy
 
 from ._arrays._ndarrays import BufferKind
+from ._base._adapters import ArrayHooks
 
 
 class _Arrays(BufferKind):
@@ -30,3 +31,6 @@ def dtype_named(name: str) -> Any:
 
 def allocate(shape: tuple[int, ...], dtype: str, _device: int | None) -> Any:
     return numpy.empty(shape, dtype_named(dtype))
+
+
+HOOKS = ArrayHooks(array_kind=array_kind, dtype_named=dtype_named, allocate=allocate)

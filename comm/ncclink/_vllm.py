@@ -3,7 +3,7 @@
 from typing import Any
 
 from ._base import _arguments
-from ._base._adapters import Loan
+from ._base._adapters import Hooks, Loan
 from ._base._errors import ClosedError
 from ._bindings import _linker
 from ._bindings._library import require_same_nccl
@@ -25,3 +25,6 @@ def lend_handle(obj: Any, _device: int | None) -> Loan:
         return "vLLM has suspended the communicator" if getattr(obj, "_suspended", False) else True
 
     return Loan(_arguments.address("borrow", handle), is_alive)
+
+
+HOOKS = Hooks(lend_handle=lend_handle)

@@ -53,7 +53,7 @@ cdef class ArrayKind:
     cdef int partner_stream(self, Array* array, size_t* stream) except -1:
         """As `own_stream`, for the partner."""
         if self.partner_kind is None:
-            self.partner_kind = _adapters.ask_if_imported(self.partner, "kind_on_gpu")
+            self.partner_kind = _adapters.hooks_if_imported(self.partner).kind_on_gpu()
             if self.partner_kind is None:
                 return CANNOT_TELL
         return self.partner_kind.own_stream(None, array, stream)

@@ -24,7 +24,7 @@ cdef ArrayKind find_kind(str caller, str name, x):
     cls = type(x)
     cdef ArrayKind kind = kinds.get(cls)
     if kind is None:
-        kind = _adapters.ask("array_kind", x)
+        kind = _adapters.hooks_for(x).array_kind(x)
         if kind is None:
             # Not remembered: these protocols can belong to the instance rather than its class.
             if hasattr(cls, "__cuda_array_interface__") or hasattr(x, "__cuda_array_interface__"):

@@ -1,16 +1,18 @@
-"""The core's one door to the adapters, opened on first sight of another library's object."""
+"""What the core can ask an adapter. Each fills in `HOOKS`, and is imported when first needed."""
 
 import functools
 import importlib
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, cast, overload
 
 from ._waiting import Timeout
 
 EXTRA_STATE = "_extra_state"  # the last part of its key in the state of a torch module
 _VLLM = "PyNcclCommunicator"  # many projects have a copy of this class, so it goes by its name
-_HOOKS = {  # by the top module of an object's class
+_ADAPTERS = {  # by the top module of an object's class
     _VLLM: "ncclink._vllm",
     "cupy": "ncclink.cupy._hooks",
     "cupy_backends": "ncclink.cupy._hooks",
@@ -26,7 +28,7 @@ _HOOKS = {  # by the top module of an object's class
 
 
 class Loan(NamedTuple):
-    """An adapter's answer to `lend_handle`."""
+    """A handle that another library owns."""
 
     address: int
     # None where the handle knows its real owner. A str says why a live one cannot be used now.
@@ -35,30 +37,91 @@ class Loan(NamedTuple):
     timeout: Timeout = None
 
 
-def ask(hook_name: str, subject: object, *arguments: object) -> Any:
-    """Calls a hook of the adapter for `subject`'s library. None means that it does not apply."""
+class Kind(Protocol):  # `ArrayKind`, which lies on a higher floor
+    def note_overwritten(self, arrays: list[Any]) -> None: ...
+
+
+class ModuleState(Protocol):
+    values: dict[str, Any]
+    buffers: set[str]
+
+    def load(self, replaced: Mapping[str, Any]) -> None: ...
+
+
+Box = tuple[tuple[int, int], ...]  # start and stop on each axis
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hooks:
+    """A hook that returns None, as most do by default, does not apply to its first argument."""
+
+    array_kind: Callable[[object], Kind | None] = lambda x: None
+    kind_on_gpu: Callable[[], Kind | None] = lambda: None
+    stream_in_use: Callable[[int], object] = lambda device: None
+    using_stream: Callable[[Any, int, int], AbstractContextManager[Any]] = lambda *_: nullcontext()
+    stream_attributes: Callable[[object], tuple[str, str] | None] = lambda stream: None
+    lasts_while_held: Callable[[object], bool] = lambda stream: False
+    view_config: Callable[[object], object] = lambda config: None
+    lend_handle: Callable[[object, int | None], Loan | None] = lambda owner, device: None
+    group_members: Callable[[object], tuple[object, int, int] | None] = lambda group: None
+    is_sharded: Callable[[object], bool] = lambda x: False
+    module_state: Callable[[object], ModuleState | None] = lambda module: None
+    module_tensors: Callable[[object, bool], dict[str, Any] | None] = lambda module, buffers: None
+    extra_states: Callable[[object], dict[str, Any] | None] = lambda module: None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArrayHooks(Hooks):
+    """For a library whose arrays ncclink can allocate."""
+
+    dtype_named: Callable[[str], object]
+    allocate: Callable[[tuple[int, ...], str, int | None], Any]  # shape, type and GPU
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchHooks(ArrayHooks):
+    current_stream: Callable[[int], object]
+    profiled: Callable[[str, Sequence[object]], AbstractContextManager[None]]
+    profiler_switch: Callable[[], tuple[dict[str, Any], str]]
+    master_store: Callable[[tuple[str, int], bool, float], object]
+    store_on: Callable[[str, int, int], object]
+    rpc_workers: Callable[[], list[Any]]
+    shard_of: Callable[[object], tuple[object, tuple[int, ...], Box | None]]
+    outdated_copies: Callable[[Iterable[Any]], list[Callable[[], None]]]
+    bare_names: Callable[[Any, Iterable[str]], dict[str, str]]
+    held_at: Callable[[object, str], object]
+    modules_along: Callable[[object, str], list[object]]
+
+
+_NO_HOOKS = Hooks()
+
+
+@functools.cache
+def _load(library: str) -> Hooks:
+    return cast(Hooks, importlib.import_module(_ADAPTERS[library]).HOOKS)
+
+
+def hooks_for(subject: object) -> Hooks:
+    """The hooks of the library that `subject`'s class, or a base of that, comes from."""
     for cls in type(subject).__mro__:
-        library = str(cls.__module__).partition(".")[0]
-        module_name = _HOOKS.get(_VLLM if cls.__name__ == _VLLM else library)
-        if module_name is not None:
-            module = importlib.import_module(module_name)
-            hook: Callable[..., Any] | None = getattr(module, hook_name, None)
-            return None if hook is None else hook(subject, *arguments)
-    return None
+        library = _VLLM if cls.__name__ == _VLLM else str(cls.__module__).partition(".")[0]
+        if library in _ADAPTERS:
+            return _load(library)
+    return _NO_HOOKS
 
 
-def ask_if_imported(library: str, hook_name: str, *arguments: object) -> Any:
-    """Calls a hook of the adapter for "torch" or "cupy", or gives None if the program lacks it."""
-    if sys.modules.get(library) is None:
-        return None
-    return getattr(hooks_of(library), hook_name)(*arguments)
+def hooks_if_imported(library: str) -> Hooks:
+    return _NO_HOOKS if sys.modules.get(library) is None else _load(library)
+
+
+@overload
+def hooks_of(library: Literal["torch"]) -> TorchHooks: ...
+@overload
+def hooks_of(library: str) -> ArrayHooks: ...
+def hooks_of(library: str) -> Hooks:
+    """The hooks of "torch", "cupy" or "numpy". This imports that library."""
+    return _load(library)
 
 
 def is_extra_state(name: object) -> bool:
     return isinstance(name, str) and name.rpartition(".")[2] == EXTRA_STATE
-
-
-@functools.cache
-def hooks_of(library: str) -> Any:
-    """The adapter for "torch", "cupy" or "numpy". It imports that library."""
-    return importlib.import_module(_HOOKS[library])

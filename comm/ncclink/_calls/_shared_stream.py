@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from .._base import _adapters
+from .._base._adapters import hooks_for, hooks_if_imported, hooks_of
 from .._base._arguments import show
 from .._base._errors import Error
 from .._bindings import _cuda
@@ -15,7 +15,7 @@ _LIBRARIES = ("torch", "cupy")
 
 def _describe(stream: object) -> tuple[int, int]:
     """Its address, and its device, which is -1 for some of CuPy's."""
-    names = _adapters.ask("stream_attributes", stream)
+    names = hooks_for(stream).stream_attributes(stream)
     if names is None:
         raise TypeError(
             f"ncclink.stream: s must be a torch or CuPy CUDA stream, not {show(stream)}; wrap an "
@@ -25,7 +25,7 @@ def _describe(stream: object) -> tuple[int, int]:
 
 
 def _current_streams(device: int) -> dict[str, object]:
-    found = {name: _adapters.ask_if_imported(name, "stream_in_use", device) for name in _LIBRARIES}
+    found = {name: hooks_if_imported(name).stream_in_use(device) for name in _LIBRARIES}
     return {name: stream for name, stream in found.items() if stream is not None}
 
 
@@ -69,5 +69,5 @@ def stream(s: Any = None) -> Iterator[Any]:
             gpu.order(other, address)
             stack.callback(gpu.order, address, other)
         for library in replaced:
-            stack.enter_context(_adapters.hooks_of(library).using_stream(s, address, device))
+            stack.enter_context(hooks_of(library).using_stream(s, address, device))
         yield s

@@ -5,7 +5,7 @@ from .._bindings._cuda cimport LEGACY_STREAM, is_capturing
 
 import ctypes
 
-from .._base import _adapters
+from .._base._adapters import hooks_for, hooks_if_imported
 from .._base._arguments import integer, show
 
 # For each library's stream type, the attributes that hold its pointer and its device.
@@ -24,7 +24,7 @@ cdef int read_stream(str caller, stream, int device, size_t* pointer) except -1:
         except OverflowError:
             pass
     if type(stream) is not latest_type:
-        names = attributes_by_type.get(type(stream)) or _adapters.ask("stream_attributes", stream)
+        names = attributes_by_type.get(type(stream)) or hooks_for(stream).stream_attributes(stream)
         if names is None:
             pointer[0] = read_by_protocol(caller, stream)
             return 0
@@ -44,7 +44,7 @@ cdef int read_stream(str caller, stream, int device, size_t* pointer) except -1:
 
 cdef int learn_stream(Handle handle, size_t pointer, stream) except -1:
     """Tells the handle whether holding `stream`, an object of any library, keeps it alive."""
-    lasts = type(stream) is not int and _adapters.ask("lasts_while_held", stream)
+    lasts = type(stream) is not int and hooks_for(stream).lasts_while_held(stream)
     return handle.work.learn(pointer, stream if lasts else None)
 
 
@@ -151,7 +151,7 @@ cdef object partner_keeper(Handle handle, Call* call):
     """For a call that starts later. CuPy destroys a stream with its object; torch never does."""
     if not call.partner:
         return None
-    return _adapters.ask_if_imported("cupy", "stream_in_use", handle.device)
+    return hooks_if_imported("cupy").stream_in_use(handle.device)
 
 
 class UnknownStreamError(ValueError):

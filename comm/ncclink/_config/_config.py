@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .._base import _adapters, _arguments
+from .._base import _arguments
+from .._base._adapters import hooks_for
 from .._base._errors import UnsupportedError
 from .._bindings import _nccl
 from ._effective import Setting, effective_settings
@@ -31,7 +32,7 @@ class Config(Members):
         A field that the other struct lacks reads as None, and cannot be set. nccl4py's `NCCLConfig`
         holds no C struct, so that one is copied.
         """
-        config = other if isinstance(other, Config) else _adapters.ask("view_config", other)
+        config = other if isinstance(other, Config) else hooks_for(other).view_config(other)
         if not isinstance(config, Config):
             raise TypeError(
                 f"config must be an ncclink.Config, a torch NCCLConfig or Options, or a CuPy or "

@@ -33,7 +33,7 @@ def outdated_copies(written: Iterable[View]) -> list[Callable[[], None]]:
     """What to call once these are written. Raises ValueError for one that is itself a copy."""
     if "torch.distributed.fsdp" not in sys.modules:
         return []
-    return list(_adapters.hooks_of("torch").outdated_copies(written))
+    return _adapters.hooks_of("torch").outdated_copies(written)
 
 
 def place_of(view: View) -> object:

@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 
 from .._arrays._ndarrays import AttributeKind
-from .._base._adapters import Loan, ask, hooks_of
+from .._base._adapters import ArrayHooks, Loan, hooks_for, hooks_of
 from .._base._errors import ClosedError
 from .._config._config import Config
 from . import _pool
@@ -34,10 +34,6 @@ class _Arrays(AttributeKind):
 def _is_instance(obj: object, module_name: str, class_name: str) -> bool:
     """`isinstance` without importing the class's module, which would load an NCCL."""
     return isinstance(obj, getattr(sys.modules.get(module_name), class_name, ()))
-
-
-def array_kind(x: object) -> AttributeKind | None:
-    return kind_on_gpu() if issubclass(type(x), cupy.ndarray) else None
 
 
 def kind_on_gpu() -> AttributeKind:
@@ -70,13 +66,9 @@ def using_stream(stream: Any, address: int, device: int) -> Iterator[None]:
             replaced.use()  # CuPy's own block forgets a stream that was chosen with `use()`
 
 
-def dtype_named(name: str) -> Any:
-    return hooks_of("numpy").dtype_named(name)
-
-
 def allocate(shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
     with cupy.cuda.Device(device):
-        return cupy.empty(shape, dtype_named(dtype))
+        return cupy.empty(shape, HOOKS.dtype_named(dtype))
 
 
 def stream_attributes(stream: object) -> tuple[str, str] | None:
@@ -90,7 +82,7 @@ def lasts_while_held(stream: Any) -> bool:
     if not isinstance(stream, cupy.cuda.Stream):
         return False
     foreign = getattr(stream, "_foreign_stream_ref", None)
-    return bool(stream.device_id >= 0 or ask("lasts_while_held", foreign))
+    return bool(stream.device_id >= 0 or hooks_for(foreign).lasts_while_held(foreign))
 
 
 def view_config(obj: object) -> Config | None:
@@ -116,3 +108,17 @@ def lend_handle(obj: Any, _device: int | None) -> Loan | None:
     if isinstance(obj, LentCommunicator):
         return Loan(address)
     return Loan(address, lambda: obj.comm == address)
+
+
+HOOKS = ArrayHooks(
+    array_kind=lambda x: kind_on_gpu() if issubclass(type(x), cupy.ndarray) else None,
+    kind_on_gpu=kind_on_gpu,
+    stream_in_use=stream_in_use,
+    using_stream=using_stream,
+    stream_attributes=stream_attributes,
+    lasts_while_held=lasts_while_held,
+    view_config=view_config,
+    lend_handle=lend_handle,
+    allocate=allocate,
+    dtype_named=hooks_of("numpy").dtype_named,
+)

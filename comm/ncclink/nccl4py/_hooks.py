@@ -3,7 +3,7 @@
 import nccl.bindings.nccl
 import nccl.core
 
-from .._base._adapters import Loan
+from .._base._adapters import Hooks, Loan
 from .._base._errors import ClosedError
 from .._config._config import Config
 from .._config._struct import FIELDS
@@ -32,6 +32,9 @@ def lend_handle(obj: object, _device: int | None) -> Loan | None:
         )
     if isinstance(obj, LentCommunicator):
         return Loan(obj.ptr)
-    # Not the address: after destroy() and initialize(), the same object can have it again.
+    # Comparing addresses would miss a destroy() and an initialize() that got the same address.
     holder = obj._comm
     return Loan(obj.ptr, lambda: obj._comm is holder)
+
+
+HOOKS = Hooks(view_config=view_config, lend_handle=lend_handle)

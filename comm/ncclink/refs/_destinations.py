@@ -18,7 +18,7 @@ from ._sources import Sources, Values
 
 def given_by_name(form: str, into: Any) -> Mapping[Any, Any]:
     """For a list of references, a module means its `parameters()`."""
-    tensors: dict[str, Any] | None = _adapters.ask("module_tensors", into, form == "dict")
+    tensors = _adapters.hooks_for(into).module_tensors(into, form == "dict")
     if tensors is not None and form != "one":
         if form == "dict":
             return tensors
@@ -76,7 +76,8 @@ class Destinations:
         self, into: object, given: Mapping[Any, Any], identities: Mapping[Name, str]
     ) -> Mapping[Any, Any]:
         """A module's tensors under the owner's names, which may name other wrappers."""
-        if (extra := _adapters.ask("extra_states", into)) is None:
+        extra: dict[Any, Any] | None = _adapters.hooks_for(into).extra_states(into)
+        if extra is None:
             return given
         if not identities.keys() >= given.keys():
             entries = self._values.entries

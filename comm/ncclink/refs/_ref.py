@@ -5,7 +5,6 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any, Self
 
 from .._base import _adapters
@@ -37,7 +36,7 @@ class _InModule:
 
     def __init__(self, module: object, name: str, is_extra_state: bool) -> None:
         torch, steps = _adapters.hooks_of("torch"), name.split(".")
-        self._held_at: Callable[[Any, str], Any] = torch.held_at
+        self._held_at = torch.held_at
         self._is_extra_state = is_extra_state
         # A container that was made just to name its parts goes at once, and they live on.
         self._starts = [
@@ -212,10 +211,10 @@ def of_module(model: object) -> dict[str, Ref]:
 
     Each follows its name, so it still finds a buffer or a layer that the module has replaced.
     """
-    tensors = _adapters.ask("module_tensors", model, True)
-    if tensors is None:
+    hooks = _adapters.hooks_for(model)
+    if (tensors := hooks.module_tensors(model, True)) is None:
         raise TypeError(f"of_module: model must be a torch.nn.Module, not {show(model)}")
-    holders = tensors | _adapters.ask("extra_states", model)
+    holders = tensors | (hooks.extra_states(model) or {})
     by_holder: dict[int, Ref] = {}
     for name, bare in _adapters.hooks_of("torch").bare_names(model, holders).items():
         ref = by_holder.setdefault(id(holders[name]), Ref(None))

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .._arrays._dlpack import TensorKind
-from .._base._adapters import Loan, ask
+from .._base._adapters import Loan, TorchHooks, hooks_for
 from .._base._errors import UnsupportedError
 from .._config._config import Config
 from . import _modules, _shards
@@ -16,16 +16,9 @@ from ._compat import groups, profiler, tensors
 
 _LONGEST_STORE_TIMEOUT = 86400.0
 _LEGACY_STREAM = 1
-# torch takes every stream to last for ever: it returns to one in backward, and when a tensor is
-# freed. So these are the other libraries' streams that we have given it, by address.
+# torch assumes that a stream is never destroyed: it uses one again in backward, and when a tensor
+# is freed. So we keep alive, by address, every stream of another library that we have given it.
 _kept_streams: dict[int, object] = {}
-current_stream = torch.cuda.current_stream
-profiled, profiler_switch = profiler.profiled, profiler.switch
-rpc_workers, shard_of = groups.rpc_workers, _shards.shard_of
-outdated_copies = _shards.outdated_copies
-is_sharded, module_state = _shards.is_sharded, _modules.module_state
-module_tensors, extra_states = _modules.module_tensors, _modules.extra_states
-bare_names, held_at, modules_along = _modules.bare_names, tensors.held_at, tensors.modules_along
 
 
 class _Tensors(TensorKind):
@@ -50,7 +43,7 @@ class _Tensors(TensorKind):
         tensors.drop_parametrized_values()
 
     def stream_object(self, device: int) -> object:
-        return current_stream(device)
+        return torch.cuda.current_stream(device)
 
     def recordable(self, stream: object, pointer: int, device: int) -> object:
         if pointer <= _LEGACY_STREAM:
@@ -59,29 +52,16 @@ class _Tensors(TensorKind):
         return stream if lasts_while_held(stream) else None
 
 
-def array_kind(x: object) -> TensorKind | None:
-    return _tensor_kind() if isinstance(x, torch.Tensor) else None
-
-
 def _tensor_kind() -> TensorKind:
     tensors.require_exchange_api()
     return _Tensors(torch.Tensor, torch.is_grad_enabled, tensors.find_shortcuts(), _kept_streams)
-
-
-def kind_on_gpu() -> TensorKind | None:
-    return _tensor_kind() if torch.cuda.is_initialized() else None
-
-
-def stream_in_use(device: int) -> object:
-    """The current stream, or None where torch has no GPU."""
-    return current_stream(device) if torch.cuda.is_available() else None
 
 
 def using_stream(stream: Any, address: int, device: int) -> contextlib.AbstractContextManager[Any]:
     if address <= _LEGACY_STREAM:
         stream = torch.cuda.default_stream(device)
     elif not isinstance(stream, torch.Stream):
-        if ask("lasts_while_held", stream):
+        if hooks_for(stream).lasts_while_held(stream):
             _kept_streams.setdefault(address, stream)
         stream = torch.cuda.ExternalStream(address, device)
     return torch.cuda.stream(stream)
@@ -91,13 +71,9 @@ def lasts_while_held(stream: Any) -> bool:
     return tensors.is_pooled_stream(stream) or getattr(stream, "cuda_stream", 0) in _kept_streams
 
 
-def dtype_named(name: str) -> Any:
-    return getattr(torch, name)
-
-
 def allocate(shape: tuple[int, ...], dtype: str, device: int | None) -> Any:
     place = "cpu" if device is None else f"cuda:{device}"
-    return torch.empty(shape, dtype=dtype_named(dtype), device=place)
+    return torch.empty(shape, dtype=getattr(torch, dtype), device=place)
 
 
 def stream_attributes(stream: object) -> tuple[str, str] | None:
@@ -140,7 +116,37 @@ def master_store(master: tuple[str, int], serves: bool, seconds: float) -> objec
 
 
 def store_on(host: str, port: int, listener: int) -> object:
-    """A store that serves on a socket of ours, and owns it. By itself it listens everywhere."""
+    """A store that takes over our listening socket, since its own would be on every interface."""
     return dist.TCPStore(  # type: ignore[attr-defined]
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener
     )
+
+
+HOOKS = TorchHooks(
+    array_kind=lambda x: _tensor_kind() if isinstance(x, torch.Tensor) else None,
+    kind_on_gpu=lambda: _tensor_kind() if torch.cuda.is_initialized() else None,
+    dtype_named=lambda name: getattr(torch, name),
+    allocate=allocate,
+    current_stream=torch.cuda.current_stream,
+    stream_in_use=lambda gpu: torch.cuda.current_stream(gpu) if torch.cuda.is_available() else None,
+    using_stream=using_stream,
+    stream_attributes=stream_attributes,
+    lasts_while_held=lasts_while_held,
+    view_config=view_config,
+    lend_handle=lend_handle,
+    group_members=group_members,
+    master_store=master_store,
+    store_on=store_on,
+    rpc_workers=groups.rpc_workers,
+    profiled=profiler.profiled,
+    profiler_switch=profiler.switch,
+    is_sharded=_shards.is_sharded,
+    shard_of=_shards.shard_of,
+    outdated_copies=_shards.outdated_copies,
+    module_state=_modules.module_state,
+    module_tensors=_modules.module_tensors,
+    extra_states=_modules.extra_states,
+    bare_names=_modules.bare_names,
+    held_at=tensors.held_at,
+    modules_along=tensors.modules_along,
+)

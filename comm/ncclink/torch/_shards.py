@@ -11,9 +11,8 @@ import torch
 
 from .._arrays._kind import Unreadable
 from .._arrays._views import View
+from .._base._adapters import Box
 from ._compat import fsdp
-
-Box = tuple[tuple[int, int], ...]  # start and stop on each axis
 
 
 def is_sharded(x: object) -> bool:

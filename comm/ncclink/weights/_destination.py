@@ -14,7 +14,7 @@ from ._holdings import Holdings
 
 class Destination:
     def __init__(self, into: Any, device: int, problems: Problems) -> None:
-        self._module = _adapters.ask("module_state", into)
+        self._module = _adapters.hooks_for(into).module_state(into)
         self._extra_states: list[str] = []
         if self._module is not None:
             self._extra_states = list(filter(_adapters.is_extra_state, self._module.values))
@@ -51,8 +51,9 @@ class Destination:
         note_overwritten(self.holdings.views.values())
         for drop in self._copies:
             drop()
-        if sharded := [self._named[name] for name in self.holdings.shards]:
-            _adapters.ask("array_kind", sharded[0]).note_overwritten(sharded)
+        sharded = [self._named[name] for name in self.holdings.shards]
+        if sharded and (kind := _adapters.hooks_of("torch").array_kind(sharded[0])):
+            kind.note_overwritten(sharded)
 
     def finish(self, extra_states: Mapping[str, Any]) -> None:
         if self._module is not None:

@@ -32,7 +32,7 @@ class Holdings:
     def add(self, named: Mapping[str, Any]) -> None:
         values, views, device = [*named.values()], self.views, self._device
         examples = (next(x for x in values if type(x) is cls) for cls in {*map(type, values)})
-        sharded = {type(x) for x in examples if _adapters.ask("is_sharded", x)}
+        sharded = {type(x) for x in examples if _adapters.hooks_for(x).is_sharded(x)}
         if not sharded:
             with contextlib.suppress(Unreadable, TypeError, ValueError):  # which the loop names
                 views.update(zip(named, usable_views(values, device), strict=True))
@@ -40,7 +40,7 @@ class Holdings:
         for name, x in named.items():
             try:
                 if sharded and type(x) in sharded:
-                    x, shape, box = _adapters.ask("shard_of", x)
+                    x, shape, box = _adapters.hooks_of("torch").shard_of(x)
                     self.shards[name] = shape, box
                 views[name] = usable_view(x, device)
             except Unreadable as problem:

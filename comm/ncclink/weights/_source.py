@@ -51,7 +51,7 @@ class Source:
         self._buffers: set[str] = set()
         self._whole: Mapping[str, Any] = {}
         self._stream: Iterator[Any] | None = None
-        if (state := _adapters.ask("module_state", source)) is not None:
+        if (state := _adapters.hooks_for(source).module_state(source)) is not None:
             source, self._buffers = state.values, state.buffers
         if isinstance(source, Mapping) and rename is None:
             self._whole = source

@@ -1,6 +1,5 @@
 """One NCCL config and one NCCL communicator, shared safely between libraries."""
 
-import sys as _sys
 from importlib import import_module as _import_module
 from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -39,15 +38,6 @@ __all__ = [
     "unique_id",
 ]
 
-# Pickles of `effective()`, `library_info()`, `memory_stats()` and `premul_sum` name these modules.
-for _path in (
-    "_config._effective",
-    "_bindings._library",
-    "_lifecycle._pausing",
-    "_calls._premultiplied",
-):
-    _sys.modules[f"ncclink.{_path.partition('.')[2]}"] = _sys.modules[f"ncclink.{_path}"]
-
 if _TYPE_CHECKING:
     from . import cupy, nccl4py, ops, refs, testing, torch, weights  # noqa: F401
 
@@ -55,14 +45,4 @@ if _TYPE_CHECKING:
 def __getattr__(name: str) -> _ModuleType:
     if name not in ("cupy", "nccl4py", "ops", "refs", "testing", "torch", "weights"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        return _import_module(f"{__name__}.{name}")
-    except ImportError as error:
-        import opcode
-
-        # `hasattr` needs an AttributeError, but `ncclink.torch` promises an ImportError. No class
-        # can be both, so the caller's instruction decides.
-        caller = _sys._getframe(1)
-        if opcode.opname[caller.f_code.co_code[caller.f_lasti]].startswith("LOAD_"):
-            raise
-        raise AttributeError(str(error)) from error
+    return _import_module(f"{__name__}.{name}")

@@ -171,8 +171,8 @@ def test_an_adapter_without_its_package_says_what_to_install(adapter, module, ad
     program = f"""
         import sys, ncclink
         sys.modules[{module!r}] = None
-        assert not hasattr(ncclink, {adapter!r}) and getattr(ncclink, {adapter!r}, 7) == 7
-        for use in "from ncclink import %s", "import ncclink.%s", "ncclink.%s.f()":
+        uses = "from ncclink import %s", "import ncclink.%s", "ncclink.%s.f()"
+        for use in *uses, "hasattr(ncclink, '%s')":
             try:
                 exec(use % {adapter!r})
             except ImportError as error:

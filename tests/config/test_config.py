@@ -148,13 +148,13 @@ def test_the_signature_and_the_help_explain_every_field():
 @pytest.mark.parametrize(
     ("module", "name"),
     [
-        ("_effective", "Setting"),
-        ("_library", "LibraryInfo"),
-        ("_pausing", "MemoryStats"),
-        ("_premultiplied", "PremulSum"),
+        ("_config._effective", "Setting"),
+        ("_bindings._library", "LibraryInfo"),
+        ("_lifecycle._pausing", "MemoryStats"),
+        ("_calls._premultiplied", "PremulSum"),
     ],
 )
-def test_pickles_of_the_first_release_find_their_classes(module, name):
+def test_stored_results_find_their_classes(module, name):
     assert pickle.loads(f"cncclink.{module}\n{name}\n.".encode()).__name__ == name
 
 

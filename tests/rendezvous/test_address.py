@@ -71,9 +71,9 @@ def test_a_rank_that_gave_up_can_come_again():
 def test_a_stranger_is_told_why_and_the_meeting_goes_on(variable):
     os.environ[variable] = "7"
     leader = join(address := free_address(), 2, 0)
-    with reach(address) as old:
-        old.sendall(struct.pack("!8sII", b"ncclink1", 2, 1))
-        assert b"refused:" in (reply := old.recv(1000)) and b"version 1 of" in reply
+    with reach(address) as newer:
+        newer.sendall(struct.pack("!12sI", b"ncclink1", 99))
+        assert b"refused:" in (reply := newer.recv(1000)) and b"version 99 of" in reply
     with pytest.raises(ValueError, match="has the name 'weights'.*'default'"):
         join(address, 2, 1, name="weights").result(20)
     os.environ[variable] = "8"
@@ -87,17 +87,6 @@ def test_a_stranger_is_told_why_and_the_meeting_goes_on(variable):
     reach(address).close()
     os.environ[variable] = "8"
     join(address, 2, 1, name="both jobs").result(20), leader.result(20)
-
-
-@on_unkind()
-def test_a_rank_0_of_the_first_protocol_is_named():
-    with socket.create_server(("127.0.0.1", 0)) as old:
-        attempt = join(old.getsockname(), 2, 1)
-        with old.accept()[0] as client:
-            assert struct.unpack("!8sII", client.recv(4096)[:16])[:2] == (b"ncclink1", 0)
-            client.sendall(b"refused:rank 2 has size 0, but rank 0 has size 2")
-        with pytest.raises(ValueError, match="rank 0 speaks version 1"):
-            attempt.result(20)
 
 
 @on_unkind()

@@ -7,15 +7,18 @@ from . import CARD_BYTES, PROTOCOL
 
 DEFAULT_NAME = "default"
 LONGEST_NAME = 200
-# The first protocol had only the opening, with a size and a rank. It refuses a size of 0 aloud.
-_OPENING = struct.Struct("!8sII")
-_GREETING = b"ncclink1"
+# The greeting and the protocol's version. Every version opens alike, so each can name another.
+_OPENING = struct.Struct("!12sI")
+_GREETING = b"ncclink1\0\0\0\0"
 _REST = struct.Struct(f"!II{LONGEST_NAME + 1}p128p{CARD_BYTES}s")
 HELLO_BYTES = _OPENING.size + _REST.size
 
 
 class Stranger(Exception):
-    """It belongs to another meeting, so ours can go on. With no text, it is not ncclink at all."""
+    """A client that belongs to another meeting, or with no message, one that is not ncclink.
+
+    Rank 0 turns it away, and goes on waiting for its own ranks.
+    """
 
 
 class Hello(NamedTuple):
@@ -28,29 +31,25 @@ class Hello(NamedTuple):
     def packed(self) -> bytes:
         texts = (each.encode(errors="replace") for each in (self.name, self.job))
         rest = _REST.pack(self.size, self.rank, *texts, self.card)
-        return _OPENING.pack(_GREETING, 0, PROTOCOL) + rest
+        return _OPENING.pack(_GREETING, PROTOCOL) + rest
 
 
 def read_hello(data: bytes) -> Hello | None:
-    """None until all of it has come."""
+    """Returns None while `data` is still incomplete."""
     if len(data) < _OPENING.size:
         return None
-    greeting, first_protocols_size, version = _OPENING.unpack_from(data)
+    greeting, version = _OPENING.unpack_from(data)
     if greeting != _GREETING:
         raise Stranger
-    if first_protocols_size or version != PROTOCOL:
-        raise Stranger(another_version(1 if first_protocols_size else version, PROTOCOL))
+    if version != PROTOCOL:
+        raise Stranger(
+            f"a rank speaks version {version} of ncclink's protocol, but rank 0 speaks version "
+            f"{PROTOCOL}; install the same ncclink everywhere"
+        )
     if len(data) < HELLO_BYTES:
         return None
     size, rank, name, job, card = _REST.unpack_from(data, _OPENING.size)
     return Hello(size, rank, name.decode(errors="replace"), job.decode(errors="replace"), card)
-
-
-def another_version(theirs: int, leaders: int) -> str:
-    return (
-        f"a rank speaks version {theirs} of ncclink's protocol, but rank 0 speaks version "
-        f"{leaders}; install the same ncclink everywhere"
-    )
 
 
 def check_same_meeting(leader: Hello, other: Hello) -> None:
@@ -60,7 +59,7 @@ def check_same_meeting(leader: Hello, other: Hello) -> None:
             f"{leader.name!r}; pass the same name, or use another port"
         )
     same_launcher = other.job.partition("=")[0] == leader.job.partition("=")[0]
-    # A name of their own is how two jobs say that they mean to meet.
+    # Ranks of two jobs may meet on purpose, which they show by passing a name of their own.
     if same_launcher and other.job != leader.job and leader.name == DEFAULT_NAME:
         raise Stranger(
             f"rank {other.rank} belongs to the job {other.job}, but the rank 0 on this port to "

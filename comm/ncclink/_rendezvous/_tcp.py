@@ -14,14 +14,13 @@ from .._base._arguments import ID_BYTES
 from .._base._errors import Error
 from .._base._waiting import SLICE, Deadline
 from .._bindings import _nccl
-from . import CARD_BYTES, PROTOCOL
-from ._hello import HELLO_BYTES, Hello, Stranger, another_version, check_same_meeting, read_hello
+from . import CARD_BYTES
+from ._hello import HELLO_BYTES, Hello, Stranger, check_same_meeting, read_hello
 
-_ACCEPTED, _REFUSED = b"accepted", b"refused:"
-_OURS = b"[ncclink] "  # the first protocol's refusals lack it
+_ACCEPTED, _REFUSED = b"accepted", b"refused:[ncclink] "
 _LONGEST_REFUSAL = 4096
 _CONNECT_SECONDS = 1.0
-_LINGER = 0.03  # for a second claim to a rank, since a waiting rank tries again every 20 ms
+_LINGER = 0.03  # time to notice a duplicate rank, since a waiting one tries again every 20 ms
 _MOST_SILENT = 64
 
 Address = tuple[str, int]
@@ -66,7 +65,7 @@ def _listen(master: Address) -> socket.socket:
 
 
 class _Reception:
-    """Rank 0's side. It waits for no client in particular."""
+    """Rank 0's side. It serves all clients at once, so a slow one delays no other."""
 
     def __init__(self, listener: socket.socket, own: Hello, deadline: Deadline) -> None:
         self._listener, self._own, self._deadline = listener, own, deadline
@@ -152,13 +151,13 @@ class _Reception:
             del self._silent[client]
             self._guests[client] = hello
             return self._claimed.add(hello.rank)
-        # Nothing tells which of those who came belong here.
+        # We cannot tell which of the clients belong to this job, so all of them are refused.
         _tell([client, *self._guests], _refusal(f"{problem}; {cure}"))
         raise ValueError(f"{self._deadline.caller}: {problem}; {cure}")
 
 
 def _refusal(problem: str) -> bytes:
-    return _REFUSED + _OURS + problem.encode()
+    return _REFUSED + problem.encode()
 
 
 def _tell(peers: list[socket.socket], message: bytes) -> None:
@@ -182,9 +181,7 @@ def _follow(master: Address, hello: Hello, deadline: Deadline) -> bytes:
         with connect(master, deadline) as connection:
             reply = _ask(connection, hello.packed(), length + _LONGEST_REFUSAL, deadline, awaited)
         if reply.startswith(_REFUSED):
-            problem = reply.removeprefix(_refusal("")).decode(errors="replace")
-            if not reply.startswith(_refusal("")):
-                problem = another_version(PROTOCOL, 1)
+            problem = reply.removeprefix(_REFUSED).decode(errors="replace")
             raise ValueError(f"{deadline.caller}: {problem}")
         if reply.startswith(_ACCEPTED) and len(reply) == length:
             return reply.removeprefix(_ACCEPTED)

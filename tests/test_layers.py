@@ -31,6 +31,11 @@ PACKAGES_ALLOWED = {
     "_cli": {"cupy", "numpy", "torch"},
 }
 CYTHON = {"cython", "cpython", "libc", "posix"}
+NOT_PRIVATE_TO_TORCH = {
+    *("_asdict", "_exit", "_fields", "_getframe", "_replace"),  # Python's
+    *("_c_contiguous", "_inspect_function_pointer", "_internal"),  # CuPy's and nccl4py's
+    *("_extra_state", "_x2"),  # how torch's documented keys and type names end
+}
 
 
 def module_of(path):
@@ -90,6 +95,40 @@ def test_a_folder_imports_only_its_own_outside_packages(unit):
     assert used - sys.stdlib_module_names - CYTHON - {"ncclink"} == PACKAGES_ALLOWED.get(
         unit, set()
     )
+
+
+def private_names(text):
+    """Those used as an attribute, in an import from torch, or as a whole string."""
+    imported = " ".join(re.findall(r"^\s*from torch[\w.]* import (\([^)]*\)|.*)", text, re.M))
+    code = re.sub(r'""".*?"""|# [^\n]*', "", text, flags=re.S)
+    used = re.findall(r'(?<!self)\.(_[a-zA-Z]\w*)|"(_[a-zA-Z]\w*)"', code)
+    return {*map("".join, used), *re.findall(r"(?<!as )\b_[a-zA-Z]\w*", imported)}
+
+
+def test_the_scan_sees_each_way_to_use_a_private_name():
+    text = 'from torch._a import _b, c as _own\nx._d, getattr(x, "_e"), self._own  # x._comment'
+    assert private_names(text) == {"_a", "_b", "_d", "_e"}
+
+
+def test_private_names_of_torch_stand_in_compat_alone():
+    """A private name is taken for torch's unless we define it, or it is known to be another's."""
+    texts = {
+        str(path.relative_to(PACKAGE)): path.read_text()
+        for path in SOURCES
+        if not path.is_relative_to(PACKAGE / "torch/_compat")
+    }
+    definition = r"(?:\bdef |\bclass |^\s*cp?def [^=(\n]*)(_\w+)|(_\w+)(?:: [^=\n]+)? = "
+    ours = {"".join(each) for each in re.findall(definition, "\n".join(texts.values()), re.M)}
+    ours |= {part for module in MODULES for part in module}
+    for source in (ROOT / "comm/native").glob("*.c"):  # which names our operators
+        ours |= set(re.findall(r'(?:"|::)(_[a-z][a-z_]*)', source.read_text()))
+    found = {
+        file: names
+        for file, text in texts.items()
+        if not file.startswith(("cupy/", "nccl4py/", "_vllm"))  # other libraries' adapters
+        and (names := private_names(text) - ours - NOT_PRIVATE_TO_TORCH)
+    }
+    assert found == {}
 
 
 def test_the_scan_sees_both_kinds_of_import():

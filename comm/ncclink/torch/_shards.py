@@ -12,7 +12,7 @@ import torch
 from .._arrays._kind import Unreadable
 from .._arrays._views import View
 from .._base._adapters import Box
-from ._compat import fsdp
+from ._compat import fsdp, tensors
 
 
 def is_sharded(x: object) -> bool:
@@ -22,15 +22,15 @@ def is_sharded(x: object) -> bool:
 def _order_of_cuts(placements: tuple[Any, ...], mesh: tuple[int, ...]) -> list[int]:
     """The mesh's axes that cut the tensor, in the order in which they do.
 
-    FSDP cuts what tensor parallelism has left, but comes first in the mesh. Its placement then has
-    a `split_factor`, the number of parts that there were before.
+    That can differ from the mesh's order. FSDP's axis comes first in the mesh, but it cuts the
+    parts that tensor parallelism has made.
     """
     order: list[int] = []
     for axis, placement in reversed(list(enumerate(placements))):
         if placement.is_replicate():
             continue
-        factor, places = getattr(placement, "split_factor", 1), []
-        if type(placement).__name__ in ("Shard", "_StridedShard"):
+        places = []
+        if (factor := tensors.earlier_parts(placement)) is not None:
             parts = [mesh[each] if placements[each].dim == placement.dim else 1 for each in order]
             places = [at for at in range(len(order) + 1) if math.prod(parts[:at]) == factor]
         if not places:
@@ -56,7 +56,7 @@ def _box(
 
 
 def shard_of(x: Any) -> tuple[torch.Tensor, tuple[int, ...], Box | None]:
-    """Its local tensor, its whole shape, and where the one lies in the other, if anywhere."""
+    """The local tensor, the whole shape, and the local box, which is None outside the mesh."""
     mesh, shape = x.device_mesh, tuple(x.shape)
     with torch.no_grad():
         local = x.to_local()
@@ -75,7 +75,10 @@ def shard_of(x: Any) -> tuple[torch.Tensor, tuple[int, ...], Box | None]:
 
 
 def outdated_copies(written: Iterable[View]) -> list[Callable[[], None]]:
-    """Functions that drop what FSDP has gathered from these arrays. Refuses such a copy itself."""
+    """Functions that make FSDP drop the full parameters that it has gathered from these shards.
+
+    Writing into such a full parameter is refused, since FSDP would discard the new values.
+    """
     gathered = fsdp.gathered_parameters()
     # An empty shard has no address, but its storage does, and all ranks must reshard alike.
     starts = sorted(

@@ -113,6 +113,15 @@ def is_pooled_stream(stream: Any) -> bool:
     return stream.stream_id == 0 or stream.stream_id != address
 
 
+def earlier_parts(placement: Any) -> int | None:
+    """Into how many parts a DTensor's axis was cut before this placement cuts it.
+
+    None for any placement that is not known to be a cut, which the caller then refuses by name.
+    """
+    is_cut = type(placement).__name__ in ("Shard", "_StridedShard")
+    return getattr(placement, "split_factor", 1) if is_cut else None
+
+
 @needed_for("choosing a torch group's device")
 def devices_in_use() -> list[int]:
     """Making any other device current would create a context on it, and take its memory."""

@@ -9,6 +9,7 @@ from cpython.buffer cimport (
 from cpython.object cimport PyObject
 
 from .._bindings._call cimport DType
+from .._bindings._cuda cimport PER_THREAD_STREAM
 from ._dtypes cimport from_name
 from ._kind cimport (
     ANY_DEVICE,
@@ -146,7 +147,7 @@ cdef class AttributeKind(NumpyTyped):
         chunk = <object>(<PyObject**>(<char*><PyObject*>memory + self.chunk_offset))[0]
         arena = self if chunk is None else read_descriptor(self.arena, chunk)  # None once freed
         if stream != self.latest_stream or arena is not self.latest_arena:
-            if arena is not self.arena_for(memory, stream):
+            if stream == PER_THREAD_STREAM or arena is not self.arena_for(memory, stream):
                 return TO_HOLD
             self.latest_stream, self.latest_arena = stream, arena
         return GUARDED

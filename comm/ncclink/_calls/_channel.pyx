@@ -12,7 +12,7 @@ from libc.string cimport memmove
 from .._bindings._call cimport OP_ALL_GATHER, OP_BROADCAST, Call, Operation, ncclSum
 from .._bindings._nccl cimport nccl
 from .._handle._handle cimport Handle
-from ._launch cimport launch_now
+from ._launch cimport empty_call, launch_now
 
 import mmap
 from collections.abc import Iterable
@@ -122,11 +122,10 @@ cdef class Channel:
         int nccl_type=1,  # bytes
     ) except -1:
         """`operation` is the code of a collective, and `owner` keeps the memory alive."""
-        cdef Call call
+        cdef Call call = empty_call(self.stream)
         call.operation, call.send, call.recv = <Operation>operation, <char*>send, <char*>recv
         call.count, call.type, call.op, call.root = count, nccl_type, ncclSum, root
-        call.stream, call.on_stream, call.sizes = self.stream, self.on_gpu, NULL
-        call.partner = 0
+        call.on_stream = self.on_gpu
         return launch_now(self.handle, self.caller, &call, owner, self.host_memory, True)
 
     def wait(self) -> None:

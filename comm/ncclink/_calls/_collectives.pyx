@@ -124,7 +124,7 @@ cdef object collective(
         below_autograd,
     )
     if factor is not None and stream is None:
-        for other in factor.streams:
+        for other in factor.streams():
             keep_in_order(handle, caller, &call, other)
     if allocates and stream is not None:
         wait_for_allocation(handle, call.stream, out, target_kind, &target)

@@ -4,6 +4,7 @@ import math
 import numbers
 import struct
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._arrays._views import View, checked_view, item_size
@@ -15,7 +16,7 @@ _FLOAT_FORMATS = {2: "=e", 4: "=f", 8: "=d"}
 class Factor(NamedTuple):
     place: bytes | int  # its value, or its address
     array: object
-    streams: list[int]
+    streams: Callable[[], list[int]]  # only asked for when the call has no `stream=`
 
 
 class PremulSum:
@@ -32,9 +33,9 @@ class PremulSum:
             view = checked_view(caller, "the scalar", self._scalar, device)
             if view.dtype != dtype:
                 raise TypeError(f"{caller}: the scalar has the type {view.dtype}; pass {dtype}")
-            return Factor(view.pointer, self._scalar, view.streams())
+            return Factor(view.pointer, self._scalar, view.streams)
         try:
-            return Factor(_pack(self._scalar, dtype), None, [])
+            return Factor(_pack(self._scalar, dtype), None, list)
         except (KeyError, OverflowError, ValueError):
             raise ValueError(
                 f"{caller}: {self!r} cannot be given as {dtype}, the type of x; pass a number "

@@ -24,7 +24,7 @@ class _Arrays(AttributeKind):
 
     def empty(self, x: Any, shape: tuple[int, ...]) -> Any:
         try:
-            with x.device:
+            with self.on_device_of(x):
                 return cupy.empty(shape, x.dtype)
         except cupy.cuda.runtime.CUDARuntimeError as error:
             error.add_note(f"CuPy could not allocate the result; pass out= of shape {shape}.")

@@ -10,8 +10,6 @@ from typing import Any
 
 import cupy
 
-_PER_THREAD_STREAM = 2
-
 
 def find_chunk(memory: Any) -> tuple[int, Any]:
     """The offset of a `PooledMemory`'s chunk, which has no attribute, and a chunk's `arena`.
@@ -36,4 +34,4 @@ def find_chunk(memory: Any) -> tuple[int, Any]:
 
 def arena_for(memory: Any, stream: int) -> object:
     pool = memory.pool()
-    return object() if pool is None or stream == _PER_THREAD_STREAM else pool._arena(stream)
+    return object() if pool is None else pool._arena(stream)

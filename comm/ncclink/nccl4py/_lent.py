@@ -179,11 +179,14 @@ def moves_arrays(name: str) -> bool:
 
 
 def _move(
-    lent: LentCommunicator, name: str, function: Callable[..., Any], given: dict[str, Any]
+    lent: LentCommunicator,
+    handle: Handle,
+    name: str,
+    function: Callable[..., Any],
+    given: dict[str, Any],
 ) -> None:
     """`given` has the arguments by name."""
-    handle, root = lent._handle(name), given.get("root")
-    kind = _OUR_NAMES.get(name, name)
+    kind, root = _OUR_NAMES.get(name, name), given.get("root")
     if root is None and kind in _WITHOUT_ROOT:
         kind = _WITHOUT_ROOT[kind]
     elif "root" in given:
@@ -194,10 +197,10 @@ def _move(
             array = given["sendbuf" if name == "send" else "recvbuf"]
             getattr(lent._source, name)(array, peer, stream=given.get("stream"))
             return
-    is_root = root in (None, handle.rank)
+    row, is_root = COLLECTIVES[kind], root in (None, handle.rank)
     sources = [(key, given[key]) for key in ("sendbuf", "local_buffer") if key in given]
-    source = sources[0] if sources and (is_root or kind not in ("broadcast", "scatter")) else None
-    writes = "recvbuf" in given and (is_root or kind not in ("reduce", "gather"))
+    source = sources[0] if sources and (is_root or row.root != "sends") else None
+    writes = "recvbuf" in given and (is_root or row.root != "receives")
     target = ("recvbuf", given["recvbuf"]) if writes else None
     op = int(given.get("op", nccl.core.SUM))
 
@@ -207,12 +210,12 @@ def _move(
         )
         lent._with_handle_shown(function, **given | changes)
 
-    code = COLLECTIVES[kind].code
-    call_on_arrays(handle, name, call, code, source, target, op, root or 0, given.get("stream"))
+    call_on_arrays(handle, name, call, row.code, source, target, op, root or 0, given.get("stream"))
 
 
 def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(function)
+    takes_arguments = len(signature.parameters) > 1  # binding them is slow, and a property has none
     if name in COLLECTIVES and COLLECTIVES[name].reduces:  # its allreduce calls its reduce
         function = _without_lost_tail(function)
 
@@ -221,9 +224,9 @@ def _checked(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         handle, stream = self._handle(name), None
         if self._is_inside_a_member():
             return function(self, *arguments, **keywords)
-        given = signature.bind(self, *arguments, **keywords).arguments
+        given = signature.bind(self, *arguments, **keywords).arguments if takes_arguments else {}
         if moves_arrays(name):
-            return _move(self, name, function, dict(list(given.items())[1:]))
+            return _move(self, handle, name, function, dict(list(given.items())[1:]))
         arrays = {key: given[key] for key in ("buffer", "scalar") if key in given}
         for key, array in arrays.items():
             is_value = isinstance(array, int | float) or hasattr(array, "__array_interface__")

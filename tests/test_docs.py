@@ -14,7 +14,7 @@ import ncclink
 from ncclink._base._versions import OLDEST_SUPPORTED, format_version
 from ncclink._bindings._newer import FIRST_VERSIONS
 from tests.doubles import ROOT, cuda_environment
-from tests.support.forking import with_torch_imported
+from tests.support.forking import with_imported
 from tests.support.optional import installed_nccl, require_torch_with_cuda
 from tests.support.processes import GPU_TORCH, LOOPBACK, TIMEOUT, on_ranks
 
@@ -51,7 +51,7 @@ def test_an_example_runs_without_a_gpu(name):
         if re.search(r"\.cuda\b|ProcessGroupNCCL", code):
             require_torch_with_cuda()
         env = LOOPBACK | (cuda_environment() if ".cuda()" in code else {"CUDA_VISIBLE_DEVICES": ""})
-        with with_torch_imported():
+        with with_imported("torch"):
             ncclink.testing.run(lambda: exec(code, {"__name__": "__main__"}), 2, TIMEOUT, env=env)
 
 

@@ -1,10 +1,13 @@
-"""Starts ranks as forks of a process that has imported torch, which takes seconds each time.
+"""Starts ranks as forks of a server that has done their imports, which cost more than most tests.
 
-There is one such server for each environment, since libraries read theirs as they load. It has
-not imported ncclink, and has not touched CUDA. Run as a program, this file is the server.
+There is one server for each environment, since libraries read theirs as they load. It has imported
+pytest, NumPy and perhaps torch or CuPy. It has not imported ncclink, and has not touched CUDA. Run
+as a program, this file is the server.
 """
 
+import collections
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -20,36 +23,41 @@ from unittest import mock
 _READ_LATE = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"),
     *("PYTEST_CURRENT_TEST", "STANDIN_GPUS", "UNKIND_VERSION"),
+    *("NCCLINK_CHECK", "NCCLINK_LIBRARY", "TP_SOCKET_IFNAME"),
 )
-_MOST_SERVERS = 6
-_servers = {}
+_MOST_SERVERS = 6  # in each pool
+_pools = collections.defaultdict(dict)
 
 
-def _server_for(env):
+def _server_for(library, env):
+    # Forks share their hash seed and their addresses, which could hide that ranks depend on those.
+    # So neighbours come from different servers, except with torch, where a server costs too much.
+    servers = _pools[library, library != "torch" and int(env["RANK"]) % 2]
     shared = {name: value for name, value in env.items() if name not in _READ_LATE}
     key = tuple(sorted(shared.items()))
-    if key in _servers:
-        _servers[key] = _servers.pop(key)
+    if key in servers:
+        servers[key] = servers.pop(key)
     else:
-        if len(_servers) == _MOST_SERVERS:
-            oldest, process = _servers.pop(next(iter(_servers)))
+        if len(servers) == _MOST_SERVERS:
+            oldest, process = servers.pop(next(iter(servers)))
             oldest.close()  # which ends it
             process.wait()
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            process = subprocess.Popen([sys.executable, "-P", __file__], env=shared, stdin=theirs)
-        _servers[key] = ours, process
-    return _servers[key][0]
+            command = [sys.executable, "-P", __file__, library]
+            process = subprocess.Popen(command, env=shared, stdin=theirs)
+        servers[key] = ours, process
+    return servers[key][0]
 
 
 class _Fork:
     """As much of `Popen` as `ncclink.testing.run` uses, for a command `python -c …`."""
 
-    def __init__(self, command, env, stdin):
+    def __init__(self, library, command, env, stdin):
         self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             request = pickle.dumps((command[2], command[3:], env, os.getcwd()))
-            socket.send_fds(_server_for(env), [request], [theirs.fileno(), 1, 2])
+            socket.send_fds(_server_for(library, env), [request], [theirs.fileno(), 1, 2])
         self._pid, self._status = int(self._line.recv(32)), None
 
     def poll(self, seconds=0):
@@ -67,11 +75,10 @@ class _Fork:
                 os.kill(self._pid, signal.SIGKILL)
 
 
-def with_torch_imported():
-    """A context within which `ncclink.testing.run` forks its ranks."""
-    return mock.patch(
-        "ncclink.testing._ranks.subprocess", SimpleNamespace(Popen=_Fork, DEVNULL=None)
-    )
+def with_imported(library):
+    """Within this, `ncclink.testing.run` forks ranks that have "torch", "cupy" or just "numpy"."""
+    forks = SimpleNamespace(Popen=functools.partial(_Fork, library), DEVNULL=None)
+    return mock.patch("ncclink.testing._ranks.subprocess", forks)
 
 
 def _serve():
@@ -103,14 +110,18 @@ def _serve():
 
 if __name__ == "__main__":
     gc.disable()
-    torch = importlib.import_module("torch")
+    for name in (sys.argv[1], "cloudpickle", "numpy.random", "pytest"):
+        importlib.import_module(name)
+    torch = sys.modules.get("torch")
     # Optimizers and DTensor import it too. In an older torch it starts CUDA, which forbids a fork.
-    if "libcuda" not in os.getenv("LD_PRELOAD", "") or torch.__version__ >= "2.16":
+    if torch and ("libcuda" not in os.getenv("LD_PRELOAD", "") or torch.__version__ >= "2.16"):
         importlib.import_module("torch._inductor.compile_fx")
     gc.freeze()
     gc.enable()
     program, sys.argv[1:], environment, folder = _serve()
     os.environ.update(environment)
     os.chdir(folder)
-    torch.default_generator.seed()
+    sys.modules["numpy.random"].seed()
+    if torch:
+        torch.default_generator.seed()
     exec(program, {"__name__": "__main__"})

@@ -19,7 +19,7 @@ from tests import doubles
 from tests.doubles.control import Unkind
 from tests.support import LOOPBACK
 from tests.support.arrays import CupyArrays, NumpyArrays, TorchArrays
-from tests.support.forking import with_torch_imported
+from tests.support.forking import with_imported
 from tests.support.optional import reason_to_skip, require_torch_with_cuda
 
 TIMEOUT, GPU_TIMEOUT = 300, 240
@@ -117,13 +117,17 @@ def _environment(engine, ranks):
 
 
 def _starting(test, engine, environment):
-    """A test that will import torch anyway gets it imported already."""
-    uses_torch = engine in (STANDIN, TORCH_CPU, SIMULATED_TORCH) or re.search(
-        r"\b(import|from) torch\b|\bops\.|torch_world", inspect.getsource(test)
+    """A test that will import torch or CuPy anyway gets it imported already."""
+    source = inspect.getsource(test)
+    uses_torch = (
+        engine in (STANDIN, TORCH_CPU, SIMULATED_TORCH)
+        or test.__module__.startswith(("tests.ops.", "tests.test_examples"))
+        or re.search(r"\b(import|from) torch\b|\bops\.|torch_world", source)
     )
+    uses_cupy = engine == SIMULATED_CUPY or re.search(r"\b(import|from) cupyx?\b", source)
     if uses_torch and "libcuda" in environment.get("LD_PRELOAD", ""):
         require_torch_with_cuda()
-    return with_torch_imported() if uses_torch else contextlib.nullcontext()
+    return with_imported("torch" if uses_torch else "cupy" if uses_cupy else "numpy")
 
 
 def _disguise(wrapper, test, supplied, extra=()):
@@ -139,7 +143,7 @@ def _disguise(wrapper, test, supplied, extra=()):
 def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, fresh=False, fault_on_gpus=None, **fields):
     """The body can ask for `comm` (made with the config `fields`), `rank` and `arrays`.
 
-    With `fresh`, torch is not imported before the body does so. `fault_on_gpus` describes a known
+    With `fresh`, each rank is a new interpreter, not a fork. `fault_on_gpus` describes a known
     fault, for which the test is expected to fail there.
     """
 

@@ -1,8 +1,10 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
 
+from tests.support import forking
 from tests.support.slow import is_slow
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -17,6 +19,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--slow", action="store_true", help="also run the tests in tests/support/slow.py"
     )
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # the workers inherit it
+        folder = tempfile.TemporaryDirectory(prefix="ncclink-forks-")
+        os.environ[forking.FOLDER_VARIABLE] = folder.name
+        config.add_cleanup(folder.cleanup)
 
 
 @pytest.hookimpl(tryfirst=True)  # so that -m sees the marks

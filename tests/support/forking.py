@@ -1,14 +1,15 @@
 """Starts ranks as forks of a server that has done their imports, which cost more than most tests.
 
-There is one server for each environment, since libraries read theirs as they load. It has imported
-pytest, NumPy and perhaps torch or CuPy. It has not imported ncclink, and has not touched CUDA. Run
-as a program, this file is the server.
+There is one server for each environment, since libraries read theirs as they load, and pytest's
+workers share it. It has imported pytest, NumPy and perhaps torch or CuPy. It has not imported
+ncclink, and has not touched CUDA. Run as a program, this file is the server.
 """
 
-import collections
 import contextlib
+import fcntl
 import functools
 import gc
+import hashlib
 import importlib
 import os
 import pickle
@@ -17,47 +18,51 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 _READ_LATE = (
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_PORT"),
-    *("PYTEST_CURRENT_TEST", "STANDIN_GPUS", "UNKIND_VERSION"),
+    *("PYTEST_CURRENT_TEST", "PYTEST_XDIST_WORKER", "STANDIN_GPUS", "UNKIND_VERSION"),
     *("NCCLINK_CHECK", "NCCLINK_LIBRARY", "TP_SOCKET_IFNAME"),
 )
-_MOST_SERVERS = 6  # in each pool
-_pools = collections.defaultdict(dict)
+FOLDER_VARIABLE = "FORK_SERVERS"  # names a private folder for the servers' sockets
+_started = []  # a server ends when its standard input closes, so with the process that started it
 
 
-def _server_for(library, env):
+def _connect(library, env):
+    """To the server for this library and environment, which is started unless it runs."""
+    shared = {name: value for name, value in env.items() if name not in _READ_LATE}
     # Forks share their hash seed and their addresses, which could hide that ranks depend on those.
     # So neighbours come from different servers, except with torch, where a server costs too much.
-    servers = _pools[library, library != "torch" and int(env["RANK"]) % 2]
-    shared = {name: value for name, value in env.items() if name not in _READ_LATE}
-    key = tuple(sorted(shared.items()))
-    if key in servers:
-        servers[key] = servers.pop(key)
-    else:
-        if len(servers) == _MOST_SERVERS:
-            oldest, process = servers.pop(next(iter(servers)))
-            oldest.close()  # which ends it
-            process.wait()
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            command = [sys.executable, "-P", __file__, library]
-            process = subprocess.Popen(command, env=shared, stdin=theirs)
-        servers[key] = ours, process
-    return servers[key][0]
+    side = library != "torch" and int(env["RANK"]) % 2
+    key = hashlib.sha256(repr((library, side, sorted(shared.items()))).encode()).hexdigest()
+    path = os.path.join(os.environ[FOLDER_VARIABLE], key[:16])
+    line = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with open(f"{path}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if line.connect_ex(path):
+            Path(path).unlink(missing_ok=True)
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+                listener.bind(path)
+                listener.listen()
+                number = listener.fileno()
+                command = [sys.executable, "-P", __file__, library, str(number)]
+                _started.append(
+                    subprocess.Popen(command, env=shared, stdin=subprocess.PIPE, pass_fds=[number])
+                )
+            line.connect(path)
+    return line
 
 
 class _Fork:
     """As much of `Popen` as `ncclink.testing.run` uses, for a command `python -c …`."""
 
     def __init__(self, library, command, env, stdin):
-        self._line, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            request = pickle.dumps((command[2], command[3:], env, os.getcwd()))
-            socket.send_fds(_server_for(library, env), [request], [theirs.fileno(), 1, 2])
+        self._line = _connect(library, env)
+        request = pickle.dumps((command[2], command[3:], env, os.getcwd()))
+        socket.send_fds(self._line, [request], [1, 2])
         self._pid, self._status = int(self._line.recv(32)), None
 
     def poll(self, seconds=0):
@@ -83,27 +88,27 @@ def with_imported(library):
 
 def _serve():
     """Returns a request in each rank, and ends the process otherwise."""
-    requests = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    listener = socket.socket(fileno=int(sys.argv[2]))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
-        request, descriptors, _, _ = socket.recv_fds(requests, 1 << 18, 3)
-        if not request:
+        if 0 in select.select([0, listener], [], [])[0]:
             os._exit(0)
+        client = listener.accept()[0]
         if os.fork() == 0:
             break
-        for descriptor in descriptors:
-            os.close(descriptor)
-    requests.close()
+        client.close()
+    listener.close()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    line, output, errors = descriptors
+    request, (output, errors), _, _ = socket.recv_fds(client, 1 << 18, 2)
+    line = client.detach()
     if rank := os.fork():
         os.write(line, b"%d" % rank)
         os.write(line, b"%d" % os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1]))
         os._exit(0)
     os.dup2(output, 1)
     os.dup2(errors, 2)
-    for descriptor in descriptors:
+    for descriptor in (line, output, errors):
         os.close(descriptor)
     return pickle.loads(request)
 

@@ -124,7 +124,11 @@ def _starting(test, engine, environment):
         or test.__module__.startswith(("tests.ops.", "tests.test_examples"))
         or re.search(r"\b(import|from) torch\b|\bops\.|torch_world", source)
     )
-    uses_cupy = engine == SIMULATED_CUPY or re.search(r"\b(import|from) cupyx?\b", source)
+    uses_cupy = (
+        engine == SIMULATED_CUPY
+        or test.__module__.startswith("tests.cupy.")
+        or re.search(r"\b(import|from) cupyx?\b", source)
+    )
     if uses_torch and "libcuda" in environment.get("LD_PRELOAD", ""):
         require_torch_with_cuda()
     return with_imported("torch" if uses_torch else "cupy" if uses_cupy else "numpy")

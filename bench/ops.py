@@ -27,7 +27,7 @@ COMPARISONS = (
     ("beside dist.all_reduce", "op", "dist.all_reduce", 1),
     ("on torch's group", "op on torch's group", "functional", 0),
     ("recording a gradient", "op with gradient", "functional with gradient", 12),
-    ("forward and backward", "op and backward", "functional and backward", 4.5),
+    ("forward and backward", "op and backward", "functional and backward", 3),
     ("a multiplication and its backward", "multiplication", "functional and backward", 0),
     ("a backward pass without any op", "backward alone", "functional and backward", 0),
     ("in a compiled graph", "compiled op", "compiled functional", 0),

@@ -22,7 +22,7 @@ def objectives(case, comm, xs):
     return own, whole
 
 
-@on_ranks(2, (HOST, GPU_TORCH), fault_on_gpus="the ranks run backward ops in different orders")
+@on_ranks(2, (HOST, GPU_TORCH))
 def test_second_derivatives_agree_however_they_are_taken(comm, engine):
     import torch
     from torch.autograd import forward_ad

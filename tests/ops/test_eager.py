@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import itertools
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -30,11 +32,11 @@ def watching(kind, seen):
 def test_only_a_call_that_nothing_watches_goes_past_the_dispatcher(comm):
     import torch
 
-    from ncclink.ops._gradients import KERNELS
+    from ncclink.torch._compat import dispatcher
 
     x, seen = torch.ones(2, requires_grad=True), []
-    y = ncclink.ops.all_gather(x, comm)
-    assert KERNELS["copy_to"].run_on(x, comm, ()) is not None, "torch changed: ops are now slower"
+    with mock.patch.object(dispatcher, "call_operator", side_effect=AssertionError("now slower")):
+        y = ncclink.ops.all_gather(x, comm)
     with watching("function", seen):
         ncclink.ops.all_reduce(x, comm)
     with watching("dispatch", seen):
@@ -75,7 +77,7 @@ def test_higher_and_batched_derivatives_agree_whichever_rank_is_watched(comm, wa
 def test_a_mapped_backward_pass_makes_one_call_whether_or_not_the_op_overlaps(comm):
     import torch
 
-    from ncclink.ops._overlap import _running
+    from ncclink.ops._dispatch._async_kernels import _running
 
     x = torch.ones(2, requires_grad=True)
     y = ncclink.ops.wait(ncclink.ops.all_reduce(x, comm, async_op=comm.rank == 0))
@@ -87,7 +89,7 @@ def test_a_mapped_backward_pass_makes_one_call_whether_or_not_the_op_overlaps(co
 def test_a_backward_pass_that_fails_between_start_and_wait_keeps_no_result(comm):
     import torch
 
-    from ncclink.ops._overlap import _running
+    from ncclink.ops._dispatch._async_kernels import _running
 
     x = torch.ones(2, requires_grad=True)
     pending, between = ncclink.ops.all_reduce(x, comm, async_op=True), x.sin()
@@ -107,10 +109,24 @@ def test_a_hook_on_a_result_gets_no_gradient_that_the_program_does_not_have(comm
         x = torch.ones(4, requires_grad=True)
         with context:
             y = ncclink.ops.all_reduce(x * x, comm)
-        y.register_hook(lambda grad: None if grad is None else grad / grad.norm())
+        y.register_hook(lambda grad: grad / grad.norm())
         (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
         second, of_y = torch.autograd.grad(first.sum(), (x, y), allow_unused=True)
         assert second.tolist() == [1] * 4 and of_y is None
+
+
+@on_ranks(1, (HOST,))
+def test_a_rule_for_autocast_holds_however_the_op_is_called(comm):
+    import torch
+
+    from ncclink import ops
+
+    torch.library.register_autocast("ncclink::all_reduce", "cpu", torch.bfloat16)
+    for context in (contextlib.nullcontext, torch.profiler.profile):
+        for enabled, async_op in itertools.product((False, True), repeat=2):
+            with context(), torch.autocast("cpu", enabled=enabled):
+                y = ops.all_reduce(torch.ones(2), comm, async_op=async_op)
+            assert y.dtype == (torch.bfloat16 if enabled else torch.float32)
 
 
 @on_ranks(2, (HOST,), env=NO_CACHES)
@@ -181,10 +197,6 @@ def test_a_node_that_has_outlived_its_graph_is_safe_to_call_by_hand(comm):
 
     node = ncclink.ops.all_reduce(torch.ones(2, requires_grad=True), comm).grad_fn
     gc.collect()
-    try:
-        outcome = node.apply(torch.ones(2)).tolist()
-    except RuntimeError as error:  # in older releases of torch, only tensors keep a node alive
-        outcome = str(error).partition(" for ")[0]
-    assert outcome in ([1, 1], "Attribute 'name' is invalid")
-    with pytest.raises(TypeError, match="cannot be applied by hand"):
+    assert node.apply(torch.ones(2))[0].tolist() == [1, 1]
+    with pytest.raises(TypeError):
         node._forward_cls.apply(torch.ones(2))

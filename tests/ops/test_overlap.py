@@ -80,7 +80,7 @@ def test_a_pending_result_waits_when_it_is_used_and_may_leave_a_graph(comm):
     from torch.utils.checkpoint import checkpoint
 
     from ncclink import ops
-    from ncclink.ops._overlap import _running
+    from ncclink.ops._dispatch._async_kernels import _running
 
     def begin(x):
         return ops.all_reduce(x, comm, async_op=True)
@@ -114,6 +114,27 @@ def test_a_pending_result_waits_when_it_is_used_and_may_leave_a_graph(comm):
         ops.wait(None)
     begin(x), gc.collect()
     assert not _running
+
+
+@on_ranks(2, (HOST,), env=NO_CACHES)
+def test_an_edit_of_a_pending_result_is_kept(comm):
+    import torch
+
+    from ncclink import ops
+
+    def edited(x, dim):
+        pending = ops.all_gather(x, comm, dim, sizes=[1, 2], async_op=True)
+        pending.mul_(5)
+        return ops.wait(pending)
+
+    weights = torch.arange(6.0).view(2, 3)
+    for run in (edited, torch.compile(edited, backend="aot_eager", fullgraph=True)):
+        for dim in (1, -1):
+            x = torch.full((2, comm.rank + 1), comm.rank + 1.0, requires_grad=True)
+            y = run(x, dim)
+            assert y.tolist() == [[5, 10, 10]] * 2 and y.is_contiguous()
+            y.backward(weights)
+            assert torch.equal(x.grad, 10 * weights.split([1, 2], 1)[comm.rank])
 
 
 @on_ranks(1, (HOST,))

@@ -85,10 +85,10 @@ def test_a_fresh_process_runs_a_saved_program_on_its_own_group(tmp_path):
 def test_released_schemas_never_change():
     import torch
 
-    from ncclink.ops._overlap import ARGUMENTS
-    from ncclink.ops._table import OPERATORS
+    from ncclink.ops._dispatch._async_kernels import HALVES
+    from ncclink.ops._dispatch._operators import OPERATORS
 
     released = (DATA / "op_schemas.txt").read_text().splitlines()
     names = [line.removeprefix("ncclink::").partition("(")[0] for line in released]
     assert [str(getattr(torch.ops.ncclink, name).default._schema) for name in names] == released
-    assert len(names) == 2 * (len(OPERATORS) + len(ARGUMENTS)) + 1  # and `_after`
+    assert len(names) == 2 * (len(OPERATORS) + len(HALVES)) + 1  # and `_after`

@@ -162,6 +162,52 @@ def test_tracing_never_communicates_even_on_constants(nccl):
             assert "all_reduce" in code and "barrier" in code
 
 
+@on_ranks(2, (HOST,), env=NO_CACHES)
+def test_a_draft_export_on_one_rank_does_not_communicate(comm):
+    import torch
+
+    from ncclink import ops
+
+    def summed(x):
+        ops.barrier(comm)
+        return ops.all_reduce(x, comm) + ops.all_reduce(x, comm, async_op=True) * 0
+
+    x = torch.tensor([100.0 * (comm.rank + 1)])
+    run = summed if comm.rank else torch.export.draft_export(as_module(summed), (x,)).module()
+    assert not comm.history() and run(x).item() == 300
+
+
+@on_ranks(2, (HOST,), env=NO_CACHES)
+def test_a_lowered_program_keeps_its_detach(comm):
+    import torch
+
+    from ncclink import ops
+
+    def once(x):
+        return ops.all_reduce(x.detach(), comm) + ops.all_reduce(x, comm) + x.detach()
+
+    program = torch.export.export(as_module(once), (torch.ones(1),)).run_decompositions()
+    (once if comm.rank else program.module())(x := torch.ones(1, requires_grad=True)).backward()
+    assert x.grad.item() == 2 and len(comm.history()) == 3
+
+
+@on_ranks(2, (GPU_TORCH,), env=NO_CACHES)
+def test_a_compiled_function_may_begin_with_an_op_on_another_stream(comm):
+    import torch
+
+    from ncclink import ops
+
+    def aside(x):
+        with torch.cuda.stream(side):
+            return ops.all_reduce(x, comm)
+
+    side, x = torch.cuda.Stream(), torch.ones(2, device="cuda")
+    torch.cuda.synchronize()
+    y = torch.compile(aside)(x)
+    side.synchronize()
+    assert y.tolist() == [2, 2]
+
+
 @on_ranks(2, (HOST,), env=NO_CACHES | {"TORCHINDUCTOR_FREEZING": "1"})
 def test_a_frozen_model_still_communicates_its_weights_at_each_call(comm):
     import torch

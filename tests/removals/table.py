@@ -16,7 +16,7 @@ NOT_FOR_STREAMS = {
     "ncclink/_cli/": "programs that use the library, and check their own results",
     "ncclink/nccl4py/__init__.py": "a docstring",
     "ncclink/torch/_compat/compiler.py": "it pins nodes of a graph, and no memory",
-    "ncclink/ops/_pending.py": "it only leads to the `wait` of `_overlap.py`",
+    "ncclink/ops/_pending.py": "it only leads to the `wait` of `_async_kernels.py`",
 }
 
 
@@ -168,18 +168,18 @@ _TABLE = {
         ("hold_until_done(self.handle, self._side.cuda_stream, work.storages)", ASYNC),
         ("work.stream = self._side", BACKEND),
     ],
-    "ops/_overlap.py": [
+    "ops/_dispatch/_async_kernels.py": [
         ("tensor.record_stream(_side_stream(tensor.device))", ASYNC),
         ("running.tensors.append(x := ", OVERLAP + " or " + ASYNC, "(x := "),
         ("side.wait_stream(torch.cuda.current_stream(x.device))", OVERLAP),
         ("stream.wait_event(running.end)", OVERLAP),
         ("tensor.record_stream(stream)", ASYNC),
     ],
-    "ops/_process_groups.py": [
+    "ops/_dispatch/_process_groups.py": [
         ("work.wait()", "on_torchs_own_backend"),
         *(("work.wait()", "late_peer_on_gloo", "0", each) for each in (1, 2)),
     ],
-    "ops/_native.pyx": [
+    "ops/_dispatch/_native.pyx": [
         ("handle.work.pin(hold(request.send), hold(request.recv))", "buffers_stay_until_the_abort")
     ],
     "weights/_servers.py": [("channel.wait()", "goes_through_the_device")],

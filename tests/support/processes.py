@@ -83,14 +83,10 @@ def on_any_gpus(test):
     return _for_engines(_disguise(wrapper, test, ("env",), ["engine"]), [GPU_TORCH])
 
 
-def _for_engines(wrapper, engines, fault_on_gpus=None):
+def _for_engines(wrapper, engines):
     simulated = [each for each, real in _SIMULATES.items() if real in engines]
     marks = {each: [pytest.mark.gpu] for each in GPU}
     marks |= {each: [pytest.mark.simulated] for each in _SIMULATES}
-    for engine in marks if fault_on_gpus else ():  # on a real one it could hang
-        marks[engine].append(
-            pytest.mark.xfail(reason=fault_on_gpus, run=engine not in GPU, strict=True)
-        )
     choices = [pytest.param(each, marks=marks.get(each, ())) for each in (*engines, *simulated)]
     return pytest.mark.parametrize("engine", choices)(wrapper)
 
@@ -144,11 +140,10 @@ def _disguise(wrapper, test, supplied, extra=()):
     return wrapper
 
 
-def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, fresh=False, fault_on_gpus=None, **fields):
+def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, fresh=False, **fields):
     """The body can ask for `comm` (made with the config `fields`), `rank` and `arrays`.
 
-    With `fresh`, each rank is a new interpreter, not a fork. `fault_on_gpus` describes a known
-    fault, for which the test is expected to fail there.
+    With `fresh`, each rank is a new interpreter, not a fork.
     """
 
     def decorate(test):
@@ -178,7 +173,7 @@ def on_ranks(ranks=2, engines=(HOST, *GPU), *, env=None, fresh=False, fault_on_g
                     ncclink.testing.run(body, ranks, TIMEOUT, host=host, env=environment)
 
         _disguise(wrapper, test, ("comm", "rank", "arrays"), ["engine"])
-        return _for_engines(wrapper, engines, fault_on_gpus)
+        return _for_engines(wrapper, engines)
 
     return decorate
 

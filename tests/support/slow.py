@@ -18,8 +18,8 @@ _FILES = {
     "host": "arithmetic observed_* processes",
     "lifecycle": "recovery resizing",
     "native": "native",
-    "ops": "bad_input boxing checkpoint custom derivatives eager nesting order overlap results"
-    " saved tracing unused",
+    "ops": "backward_order bad_input boxing checkpoint custom derivatives eager nesting order"
+    " overlap results saved tracing unused",
     "refs": "fetch references rpc",
     "rendezvous": "rendezvous",
     "torch": "as_nccl lost_names training",

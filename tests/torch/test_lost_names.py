@@ -18,23 +18,30 @@ import pytest
 
 import ncclink
 from tests import doubles
+from tests.ops.test_backward_order import on_a_new_thread
 from tests.support.processes import STANDIN, on_ranks
 
 COMPAT = doubles.ROOT / "comm" / "ncclink" / "torch" / "_compat"
 TRACING = "compile export real"
+DISPATCHED = f"{TRACING} transform"
 # The features that each name's loss costs. Those in brackets are lost on some releases only.
 COSTS = {
     "_cdata": "",
-    "_will_engine_execute_node": "compile",
-    "_AutoDispatchBelowAutograd": "",
-    "_after_autograd_keyset": "",
+    "_will_engine_execute_node": "compile threads",
+    "_AutoDispatchBelowAutograd": DISPATCHED,
+    "_after_autograd_keyset": DISPATCHED,
     "_are_functorch_transforms_active": "",
     "_current_level": "",
+    "_is_any_autocast_enabled": "",
+    "_sequence_nr": "second threads",
+    "_set_sequence_nr": "second threads",
+    "t_outputs": "threads",
+    "create_joint": "compile",
+    "PlainAOTOutput": "compile",
+    "CompiledFunction": "compile",
     "_dispatch_keys": "",
-    "_dispatch_key_parse": "",
-    "_functions": "",
-    "_execution_engine": "second",
-    "_DisableFuncTorch": "",
+    "_dispatch_tls_local_include_set": "",
+    "_execution_engine": "threads",
     "_is_tracing": "",
     "_symbolic_trace": "",
     "_top_saved_tensors_default_hooks": "",
@@ -61,7 +68,7 @@ COSTS = {
     "_FrameAction": "",
     "_FrameExecStrategy": "",
     "set_code_exec_strategy": "",
-    "_dispatch_keyset_full_after": "[backend] [lend]",
+    "_dispatch_keyset_full_after": "barrier [backend] [lend]",
     "_dispatch_get_all_op_names": "[backend] [lend]",
     "_schema": "compile [backend] [lend]",
     "_check_value": TRACING,
@@ -76,7 +83,7 @@ COSTS = {
     "is_hop_subgraph_tracer": "compile",
     "_functorch": "compile transform",
     "activation_memory_budget": "compile",
-    "_current_graph_task_id": "compile",
+    "_current_graph_task_id": "compile gradient second threads",
     "meta": "compile",
     "partitioner_tag": "compile",
     "recompute": "compile",
@@ -139,7 +146,17 @@ def features():
             assert comm.all_reduce(x).tolist() == [1, 1]
 
     def op():
-        assert doubled(x).tolist() == [2, 2] and ncclink.ops.barrier(comm) is None
+        assert doubled(x).tolist() == [2, 2]
+
+    def barrier():
+        assert ncclink.ops.barrier(comm) is None
+
+    def threads():
+        def both(x):
+            first = ncclink.ops.all_reduce(x.view(-1).view(-1), comm)
+            return first + on_a_new_thread(ncclink.ops.all_reduce, x, comm)
+
+        gradient(both)
 
     def second():
         leaf = x.clone().requires_grad_()
@@ -217,7 +234,8 @@ def features():
         assert ncclink.borrow(made).size == 1
 
     simple = (call, op, gradient, export, module, unbox, config, borrow, group, batch, rpc, backend)
-    return {each.__name__: each for each in (*simple, update, fsdp, second, transform, real)} | {
+    others = (barrier, update, fsdp, second, threads, transform, real)
+    return {each.__name__: each for each in (*simple, *others)} | {
         "compile": compiled,
         "lend": lambda: exchange(ncclink.torch.as_process_group(comm)),
     }
@@ -263,8 +281,8 @@ def check(name):
     costs = COSTS[name].split()
     certain = {feature for feature in costs if feature.isalpha()}
     # Tracing is slow, so it is only tried for the names of the modules that it uses.
-    files = ("compiler.py", "dispatcher.py", "joint_graphs.py", "real_tracing.py")
-    traced = any(name in (COMPAT / file).read_text() for file in files)
+    files = "backward_passes compiler dispatcher frames joint_graphs real_tracing"
+    traced = any(name in (COMPAT / f"{file}.py").read_text() for file in files.split())
     lost = lose(name, lambda feature: traced or feature not in TRACING)
     assert certain <= lost <= {feature.strip("[]") for feature in costs}, f"{name} cost {lost}"
 

@@ -26,7 +26,7 @@ from ._collectives import (
     sendrecv,
 )
 from ._custom import custom_op
-from ._names import register
+from ._dispatch._group_names import register
 from ._pending import wait
 from ._registration import complete_operators as _complete_operators
 

@@ -10,7 +10,7 @@ from .._base._arguments import show
 from .._base._errors import Error
 from .._communicator import Communicator
 from ..torch._compat import groups
-from . import _names
+from ._dispatch import _group_names
 
 _WORK = "boxed_work_"
 _works: dict[str, dist.Work] = {}
@@ -25,19 +25,19 @@ def box(obj: Communicator | dist.ProcessGroup | dist.Work) -> str:
         _works[ticket := _WORK + secrets.token_hex(8)] = obj
         return ticket
     if is_dynamo_compiling():
-        return _names.name_and_size("box", obj)[0]
+        return _group_names.name_and_size("box", obj)[0]
     if not isinstance(groups.real_group(obj), Communicator | dist.ProcessGroup):
         raise TypeError(
             f"box: obj must be a Communicator, a ProcessGroup or a Work, not {show(obj)}"
         )
-    return _names.look_up("box", obj)[0]
+    return _group_names.look_up("box", obj)[0]
 
 
 def unbox(boxed: object) -> Any:
     """The object that `box`, or torch's own `.boxed()`, was given."""
     if isinstance(boxed, str):
         if not boxed.startswith(_WORK):
-            return _names.find("unbox", boxed)
+            return _group_names.find("unbox", boxed)
         work = _works.pop(boxed, None)
         if work is None:
             raise Error("unbox: this Work was unboxed already, or boxed in another process")

@@ -8,22 +8,19 @@ from torch.compiler import is_dynamo_compiling
 
 from .._bindings._tables import Reduction
 from ..torch._compat import dispatcher
-from . import _native, _pending
-from ._failures import raise_real_error
-from ._gradients import KERNELS, call
-from ._names import Group, name_and_size, rank_in
-from ._rules import dense_tensor, plain_int, plain_sizes
-from ._table import OPERATORS
+from . import _pending
+from ._autograd._gradients import call
+from ._dispatch import _native
+from ._dispatch._arguments import dense_tensor, plain_int, plain_sizes, restore_dim
+from ._dispatch._errors import raise_real_error
+from ._dispatch._group_names import Group, name_and_size, rank_in
+from ._dispatch._operators import OPERATORS
 
 Sizes = list[int] | tuple[int, ...] | Tensor | None
 
 
 def _run(name: str, x: Tensor, group: Group, later: tuple[Any, ...], async_op: bool) -> Tensor:
     """To a type checker a `Pending` is a tensor, since it can be used as one."""
-    if not (async_op or is_dynamo_compiling()):
-        result: Tensor | None = KERNELS[name].run_on(x, group, later)
-        if result is not None:
-            return result
     operator = OPERATORS[name]
     others = name_and_size(operator.caller, group) + later
     return (
@@ -39,10 +36,11 @@ def _run_uneven(name: str, x: Tensor, others: tuple[Any, ...], dim: int, async_o
             axes = dense_tensor(operator.caller, "x", x).ndim
             if not -axes <= dim < axes:
                 raise ValueError(f"{operator.caller}: dim={dim} is out of range for {axes} axes")
+            dim %= axes  # `vmap` may add a last axis
         x = x.movedim(dim, 0)
     if async_op:
         return cast(Tensor, _pending.start(operator, x, others, dim))
-    return _pending.restore_dim(call(operator, x, others), dim)
+    return restore_dim(call(operator, x, others), dim)
 
 
 def all_reduce(x: Tensor, group: Group, op: Reduction = "sum", *, async_op: bool = False) -> Tensor:

@@ -14,7 +14,9 @@ from torch.compiler import is_dynamo_compiling
 from .._base._arguments import show
 from .._communicator import Communicator
 from ..torch._compat import compiler, dispatcher
-from . import _names, _native, _ordering
+from ._autograd._order import Turn
+from ._compiler import _twins
+from ._dispatch import _group_names, _native
 
 Function = Callable[..., Any]
 _Function = TypeVar("_Function", bound=Function)
@@ -103,7 +105,7 @@ class CustomOp:
         self._twin = define(f"{space}::_ordered_{short}", twin_kernel, schema=twin_schema)
         namespace = getattr(torch.ops, space)
         self._op = getattr(namespace, short).default
-        _ordering.keep_order(self._op, getattr(namespace, f"_ordered_{short}").default, None)
+        _twins.keep_order(self._op, getattr(namespace, f"_ordered_{short}").default, None)
         if self._signature.return_annotation is None:
             self.register_fake(lambda *_args, **_kwargs: None)
 
@@ -114,7 +116,7 @@ class CustomOp:
             if given is None and optional:
                 sizes.append(0)
                 continue
-            name, size = _names.name_and_size(self._name, given)
+            name, size = _group_names.name_and_size(self._name, given)
             sizes.append(size)
             if position < len(args):
                 values[position] = name
@@ -130,9 +132,11 @@ class CustomOp:
         bound.apply_defaults()
         for argument, size in zip(self._groups, sizes, strict=True):
             if (name := bound.arguments[argument]) is not None:
-                bound.arguments[argument] = _names.find(self._name, name)
+                bound.arguments[argument] = _group_names.find(self._name, name)
                 if size is not None:
-                    _native.check_size(self._name, name, size, _names.look_up(self._name, name)[1])
+                    _native.check_size(
+                        self._name, name, size, _group_names.look_up(self._name, name)[1]
+                    )
         return bound
 
     def _kernels(self, function: Function) -> tuple[Function, Function]:
@@ -142,7 +146,7 @@ class CustomOp:
             bound = self._unbox(args, kwargs)
             return function(*bound.args, **bound.kwargs)
 
-        with_token = functools.cache(lambda: _ordering.twin_kernel(self._op, kernel))  # no op yet
+        with_token = functools.cache(lambda: _twins.twin_kernel(self._op, kernel))  # no op yet
 
         def twin_kernel(*args: Any, **kwargs: Any) -> Any:
             return with_token()(*args, **kwargs)
@@ -167,6 +171,9 @@ class CustomOp:
         """As `torch.library.register_autograd`. `backward` must communicate through ops."""
 
         def set_up(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any) -> None:
+            is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
+            ctx.ncclink_turn = Turn(None, is_on_gpu)
+            ctx.ncclink_turn.belongs_to(ctx)
             if setup_context is not None:
                 bound = self._unbox(inputs, keyword_only_inputs)
                 if bound.kwargs:
@@ -174,6 +181,11 @@ class CustomOp:
                 else:
                     setup_context(ctx, bound.args, output)
 
-        twin_backward, set_up_twin = _ordering.twin_gradient(self._op, backward, set_up)
-        self._definition.register_autograd(backward, setup_context=set_up)
+        @dispatcher.hide_from_dynamo
+        def in_turn(ctx: Any, *grads: Any) -> Any:
+            ctx.ncclink_turn.take()
+            return backward(ctx, *grads)
+
+        twin_backward, set_up_twin = _twins.twin_gradient(self._op, in_turn, set_up)
+        self._definition.register_autograd(in_turn, setup_context=set_up)
         self._twin.register_autograd(twin_backward, setup_context=set_up_twin)

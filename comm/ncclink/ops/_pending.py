@@ -10,10 +10,10 @@ from torch.compiler import is_dynamo_compiling
 
 from .._base._arguments import show
 from .._base._errors import UnsupportedError
-from ..torch._compat import derivatives, dispatcher
-from . import _names, _rules
-from ._gradients import call
-from ._table import Operator, pack
+from ..torch._compat import compiler, derivatives, dispatcher
+from ._autograd._gradients import call
+from ._dispatch import _arguments, _group_names
+from ._dispatch._operators import OPERATORS, Operator, pack
 
 
 def _resolved(value: Any) -> Any:
@@ -36,13 +36,11 @@ def _refuse_to_hide_a_gradient() -> None:
 class Pending:
     """The result of an op that may still be running. Using it as a tensor waits for it first."""
 
-    __slots__ = ("_dim", "_holder", "_rest", "_value")
+    __slots__ = ("_holder", "_rest", "_value")
 
-    def __init__(
-        self, value: Tensor, rest: tuple[Any, ...] | None, dim: int, holder: object = None
-    ) -> None:
-        self._value, self._rest, self._dim = value, rest, dim  # a ticket, until `_rest` is None
-        self._holder = holder
+    def __init__(self, value: Tensor, rest: tuple[Any, ...] | None, holder: object = None) -> None:
+        self._value, self._rest = value, rest  # a ticket, until `_rest` is None
+        self._holder = holder  # the group, which may be a temporary
 
     def wait(self) -> Tensor:
         records = isinstance(self._value, Tensor) and self._value.requires_grad
@@ -57,7 +55,7 @@ class Pending:
                     op = torch.ops.ncclink.wait.default
                     self._value = dispatcher.call_operator(op, self._value, *self._rest)
             self._rest = None
-        return restore_dim(self._value, self._dim)  # anew, as a checkpoint's second pass expects
+        return self._value
 
     def __repr__(self) -> str:
         return "<pending result of an op; pass it to ncclink.ops.wait>"
@@ -87,25 +85,25 @@ for _name in (*_BINARY, *(f"r{each}" for each in _BINARY), *_OTHERS.split()):
     setattr(Pending, f"__{_name}__", _forwarded(f"__{_name}__"))
 
 
-def restore_dim(result: Tensor, dim: int) -> Tensor:
-    """An uneven op works along dim 0."""
-    return result.movedim(0, dim).contiguous() if dim else result
+@compiler.constant_under_dynamo
+def _autocasts(name: str) -> bool:
+    return dispatcher.autocasts(OPERATORS[name].op)
 
 
 def start(operator: Operator, x: Tensor, others: tuple[Any, ...], dim: int = 0) -> Pending:
     x = _resolved(x)
-    is_tensor = isinstance(x, Tensor)
     # A transform would batch a ticket, `linearize` would keep it, and other devices would move it.
-    is_transformed = derivatives.is_in_transform() or derivatives.has_tangents()
-    if is_transformed or (is_tensor and x.device.type not in ("cpu", "cuda")):
-        return Pending(restore_dim(call(operator, x, others), dim), None, 0)
-    packed, op = pack(operator, others), torch.ops.ncclink.start.default
+    # A rule for autocast is the plain op's alone.
+    is_elsewhere = isinstance(x, Tensor) and x.device.type not in ("cpu", "cuda")
+    if is_elsewhere or derivatives.is_transformed() or _autocasts(operator.name):
+        return Pending(_arguments.restore_dim(call(operator, x, others), dim), None)
+    op, for_wait = torch.ops.ncclink.start.default, pack(operator, others, dim)
     if is_dynamo_compiling():
-        return Pending(op(x, *packed), (x.new_empty(0), x.shape, *packed), dim)
+        return Pending(op(x, *pack(operator, others)), (x.new_empty(0), x.shape, *for_wait))
     if not isinstance(x, torch.fx.Proxy):
-        _rules.check(operator, x, others)
-    ticket = dispatcher.call_operator(op, x, *packed)
-    return Pending(ticket, (x.new_empty(0), x.shape, *packed), dim, _names.holder_of(others[0]))
+        _arguments.check(operator, x, *others)
+    ticket = dispatcher.call_operator(op, x, *pack(operator, others))
+    return Pending(ticket, (x.new_empty(0), x.shape, *for_wait), _group_names.holder_of(others[0]))
 
 
 def wait(pending: Pending | Tensor) -> Tensor:

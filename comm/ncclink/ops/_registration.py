@@ -7,112 +7,89 @@ from typing import Any
 import torch
 
 from ..torch._compat import compiler, derivatives, dispatcher
-from . import (
-    _batching,
-    _gradients,
-    _native,
-    _ordering,
-    _overlap,
-    _process_groups,
-    _rules,
-    _unused,
-    _window,
-)
-from ._failures import raise_real_error
-from ._table import OPERATORS, Operator
+from ._autograd import _async_gradients, _gradients, _vmap
+from ._autograd._order import note_op
+from ._compiler import _overlap_window, _twins, _unused_gradients
+from ._dispatch import _arguments, _async_kernels, _native, _process_groups
+from ._dispatch._errors import raise_real_error
+from ._dispatch._operators import OPERATORS, Operator
 
 Function = Callable[..., Any]
 
 
-def _twin_of(name: str) -> Any:
-    return getattr(torch.ops.ncclink, f"_ordered_{name}").default
+def _op_and_twin(name: str) -> list[Any]:
+    return [getattr(torch.ops.ncclink, each).default for each in (name, f"_ordered_{name}")]
 
 
-def _add_kernel(library: Any, op: Any, key: str, kernel: Function) -> None:
-    library.impl(op, dispatcher.hide_from_dynamo(kernel), key, with_keyset=True)
+def _add_kernel(
+    library: Any, op: Any, first: int, operator: Operator | None, record: Function | None
+) -> None:
+    """It gives a native `operator`'s errors their types, and has `record` add the derivatives.
 
+    `first` is the number of tokens that come before the op's own arguments.
+    """
+    key = "Autograd" if record or first else "BackendSelect"  # which a call with no tensor reaches
 
-def _with_real_errors(operator: Operator, proceed: Function, others_at: int) -> Function:
+    @dispatcher.hide_from_dynamo
     def kernel(keys: object, *values: Any) -> Any:
+        x, others = (values[first], values[first + 1 :]) if record else (None, values[first:])
+        note_op()
         _native.forget_failure()
         try:
-            return proceed(keys, *values)
+            result = dispatcher.redispatch(op, key, keys, values)
         except RuntimeError as error:
-            raise_real_error(error, operator, values[others_at - 1], values[others_at:])
-
-    return kernel
-
-
-def _with_derivatives(proceed: Function, record: Function, is_twin: bool) -> Function:
-    def kernel(keys: object, *values: Any) -> Any:
-        result, x = proceed(keys, *values), values[is_twin]
-        in_full = derivatives.has_tangents() or derivatives.is_in_transform()
-        if not in_full and not (x.requires_grad and torch.is_grad_enabled()):
+            if operator is None:
+                raise
+            raise_real_error(error, operator, x, others)
+        needs_grad = x is not None and x.requires_grad and torch.is_grad_enabled()
+        if record is None or not (needs_grad or derivatives.is_transformed()):
             return result
-        y = record(x, result[1] if is_twin else result, values[is_twin + 1 :], in_full)
-        return (result[0], y) if is_twin else y
+        return (result[0], record(x, result[1], others)) if first else record(x, result, others)
 
-    return kernel
-
-
-def _make_traceable(library: Any, op: Any, twin: Any, fake: Function) -> None:
-    torch.library.register_fake(op, fake, lib=library)
-    torch.library.register_fake(twin, _ordering.twin_kernel(op, fake), lib=library)
-    _ordering.keep_order(op, twin, library)
+    library.impl(op, kernel, key, with_keyset=True)
 
 
-def _complete_barrier(library: Any, operator: Operator) -> None:
-    def fake(*others: Any) -> None:
+def _complete(
+    library: Any, name: str, fake: Function, record: Function | None, batched: Function | None
+) -> None:
+    def checked_fake(*values: Any) -> Any:
         compiler.require_tracing()
-        _rules.check(operator, None, others)
+        return fake(*values)
 
-    op, twin = operator.op, _twin_of(operator.name)
-    _make_traceable(library, op, twin, fake)
-    proceed = dispatcher.kernel_past_autograd(twin)
-    _add_kernel(library, twin, "Autograd", _with_real_errors(operator, proceed, 1))
-    # With no tensor it never reaches Autograd, where the others' errors get their types back.
-    if (below := dispatcher.kernel_below(op, "BackendSelect")) is not None:
-        _add_kernel(library, op, "BackendSelect", _with_real_errors(operator, below, 0))
-
-
-def _complete(library: Any, operator: Operator) -> None:
-    def fake(x: torch.Tensor, *others: Any) -> torch.Tensor:
-        compiler.require_tracing()
-        return _rules.fake_result(operator, x, others)
-
-    twin, record = _twin_of(operator.name), partial(_gradients.record, operator)
-    _make_traceable(library, operator.op, twin, fake)
-    torch.library.register_vmap(operator.op, partial(_batching.batched, operator), lib=library)
-    for is_twin, op in (False, operator.op), (True, twin):
-        proceed = _with_real_errors(operator, dispatcher.kernel_past_autograd(op), 1 + is_twin)
-        _add_kernel(library, op, "Autograd", _with_derivatives(proceed, record, is_twin))
-
-
-def _define_half(library: Any, name: str) -> None:
-    kernel, fake, record = (getattr(_overlap, each + name) for each in ("", "fake_", "record_"))
-    library.define(f"{name}({_overlap.ARGUMENTS[name]}) -> Tensor")
-    library.define(f"_ordered_{name}(Tensor token, {_overlap.ARGUMENTS[name]}) -> (Tensor, Tensor)")
-    plain, twin = getattr(torch.ops.ncclink, name).default, _twin_of(name)
-    for is_twin, op in (False, plain), (True, twin):
-        for device in "CPU", "CUDA":
-            library.impl(op, _ordering.twin_kernel(plain, kernel) if is_twin else kernel, device)
-        proceed = dispatcher.kernel_past_autograd(op)
-        _add_kernel(library, op, "Autograd", _with_derivatives(proceed, record, is_twin))
-    _make_traceable(library, plain, twin, fake)
-    torch.library.register_vmap(plain, getattr(_batching, f"batched_{name}"), lib=library)
+    op, twin = _op_and_twin(name)
+    torch.library.register_fake(op, checked_fake, lib=library)
+    torch.library.register_fake(twin, _twins.twin_kernel(op, checked_fake), lib=library)
+    _twins.keep_order(op, twin, library)
+    if batched is not None:
+        torch.library.register_vmap(op, batched, lib=library)
+    for first, each in enumerate((op, twin)):
+        _add_kernel(library, each, first, OPERATORS.get(name), record)
 
 
 def complete_operators() -> None:
     """Once in a process, even if this module is loaded again."""
-    first = OPERATORS["all_reduce"].op
-    if compiler.is_communicating(first):
+    if compiler.is_communicating(all_reduce := OPERATORS["all_reduce"].op):
         return
-    # The library unregisters everything when it is collected, so the op keeps it.
-    library = first.ncclink_library = torch.library.Library("ncclink", "FRAGMENT")
+    # The library unregisters everything when it is collected, so an op keeps it.
+    library = all_reduce.ncclink_library = torch.library.Library("ncclink", "FRAGMENT")
     _process_groups.define_operator(library)
-    _unused.define_operators(library)
-    _window.define_operator(library)
-    for name, operator in OPERATORS.items():
-        (_complete_barrier if name == "barrier" else _complete)(library, operator)
-    for name in _overlap.ARGUMENTS:
-        _define_half(library, name)
+    _unused_gradients.define_operators(library)
+    _overlap_window.define_operator(library)
+    for name, each in OPERATORS.items():
+        if name == "barrier":
+            _complete(library, name, partial(_arguments.check, each, None), None, None)
+        else:
+            rules = _arguments.fake_result, _gradients.record, _vmap.batched
+            _complete(library, name, *(partial(rule, each) for rule in rules))
+    for name, (arguments, kernel, fake) in _async_kernels.HALVES.items():
+        library.define(f"{name}({arguments}) -> Tensor")
+        library.define(f"_ordered_{name}(Tensor token, {arguments}) -> (Tensor, Tensor)")
+        op, twin = _op_and_twin(name)
+        for device in "CPU", "CUDA":
+            library.impl(op, kernel, device)
+            library.impl(twin, _twins.twin_kernel(op, kernel), device)
+        if name == "wait":
+            _complete(library, name, fake, _async_gradients.record_wait, _vmap.batched_wait)
+        else:
+            record = partial(_async_gradients.record_start, name)
+            _complete(library, name, fake, record, partial(_vmap.batched_start, op))

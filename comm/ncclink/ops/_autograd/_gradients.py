@@ -11,13 +11,12 @@ from typing import Any, cast
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._base._errors import UnsupportedError
-from ..torch._compat import dispatcher
-from . import _names, _native
-from ._eager import Kernel
-from ._failures import raise_real_error
-from ._linking import link
-from ._table import BY_NUMBER, OPERATORS, Operator
+from ..._base._errors import UnsupportedError
+from ...torch._compat import dispatcher
+from .._dispatch import _direct
+from .._dispatch._operators import OPERATORS, Operator
+from ._nodes import link
+from ._order import Turn, note_op
 
 Others = tuple[Any, ...]  # an op's arguments after its tensor
 _MIRRORED = {"dst": "src", "src": "dst", "send_sizes": "recv_sizes", "recv_sizes": "send_sizes"}
@@ -26,26 +25,20 @@ _MIRRORED = {"dst": "src", "src": "dst", "send_sizes": "recv_sizes", "recv_sizes
 def call(operator: Operator, x: Tensor, others: Others) -> Tensor:
     if is_dynamo_compiling():
         return cast(Tensor, operator.op(x, *others))
-    result: Tensor | None = KERNELS[operator.name].run(x, others)
-    if result is not None:
-        return result
-    _native.forget_failure()
-    try:
-        return cast(Tensor, dispatcher.call_operator(operator.op, x, *others))
-    except RuntimeError as error:
-        raise_real_error(error, operator, x, others)
+    note_op()
+    return _direct.call(operator, x, others, record)
 
 
-def record(operator: Operator, x: Tensor, y: Tensor, others: Others, in_full: bool) -> Tensor:
-    """For a call that came through the dispatcher. `in_full` is for tangents and transforms."""
+@dispatcher.hide_from_dynamo
+def record(operator: Operator, x: Tensor, y: Tensor, others: Others) -> Tensor:
+    """Gives the result `y` its derivatives, whether or not the call took the dispatcher."""
+    turn = Turn(others[0], x.is_cuda)
 
     def again(tangent: Tensor) -> Tensor:
         require_linear(operator, others)
         return call(operator, tangent, others)
 
-    transpose = partial(_backward, operator, others, x.shape)
-    # The group may be a temporary, such as `borrow(pg)`.
-    return link(x, y, x, transpose, again if in_full else None, _names.holder_of(others[0]))
+    return link(x, y, x, partial(_backward, operator, others, x.shape, turn), again, turn)
 
 
 def require_linear(operator: Operator, others: Others) -> str:
@@ -79,26 +72,8 @@ def after_transpose(operator: Operator, shape: Any, grad: Tensor) -> Tensor:
 
 
 @dispatcher.hide_from_dynamo
-def _backward(operator: Operator, others: Others, shape: Any, grad: Tensor) -> Tensor:
+def _backward(operator: Operator, others: Others, shape: Any, turn: Turn, grad: Tensor) -> Tensor:
     transpose, mirrored = transposed(operator, others)
+    turn.take()
     grad = call(transpose, before_transpose(operator, others, shape, grad), mirrored)
     return after_transpose(operator, shape, grad)
-
-
-@dispatcher.hide_from_dynamo
-def _mirror(operator: Operator, others: Others) -> tuple[Kernel, Others] | None:
-    transpose, mirrored = transposed(operator, others)
-    if others[-1] == "avg" or not (
-        operator.collective.has_input and operator.collective.has_output
-    ):
-        return None
-    return KERNELS[transpose.name], mirrored
-
-
-def _kernel(number: int, operator: Operator) -> Kernel:
-    mirror = partial(_mirror, operator)
-    fail = partial(raise_real_error, None, operator)
-    return Kernel(number, operator.later, partial(_backward, operator), mirror, fail)
-
-
-KERNELS = {operator.name: _kernel(number, operator) for number, operator in enumerate(BY_NUMBER)}

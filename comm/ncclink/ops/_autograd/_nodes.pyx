@@ -1,21 +1,26 @@
-"""Puts the result of a linear function in autograd's graph, for every way of differentiating.
+"""Puts an op's result in autograd's graph. This one rule serves every way of differentiating.
 
-A gradient can be constant on one rank and not on another. Its own gradient would then communicate
-on some ranks only. So each result has an *anchor*, an empty second output. Adding its sum to a
-gradient changes no value, and makes every rank differentiate both ops again.
+An op adds two nodes. `NcclinkOp` communicates, and has a second, empty output, its *anchor*. A
+gradient can be constant on one rank and not on another, and its own gradient would then communicate
+on some ranks only. Adding the anchor's sum to the gradient changes no value, but makes every rank
+differentiate both ops again.
+
+`NcclinkResult` comes after it, and only passes the gradient on. It holds the user's hooks, which a
+pass through the anchor must not call, and it is the last chance to postpone the op (`_order.pyx`).
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..torch._compat import derivatives
+from ...torch._compat import backward_passes, derivatives
+from ._order import Turn
 
 Linear: TypeAlias = Callable[[Tensor], Tensor]
 cdef object is_grad_enabled = torch.is_grad_enabled
-cdef object hooks_in_force = derivatives.hooks_in_force
 
 
 cdef object nothing_of(x):
@@ -23,56 +28,80 @@ cdef object nothing_of(x):
     return x.unsqueeze(0)[:0].reshape(0).clone()
 
 
-def _forward(ctx: Any, x: Any, tuple facts not None) -> Any:
-    outputs, ctx.facts = facts
-    ctx.to_save, ctx.materialize_grads = (outputs[1],), False
-    if facts[1][1] is not None:
+cdef object anchored(x, anchor):
+    """A GPU op's ticket is on the CPU, and needs no anchor: its wait has added one to the data."""
+    return x + anchor.sum().to(x) if x.is_cpu == anchor.is_cpu else x
+
+
+def _op_forward(ctx: Any, _x: Any, tuple facts not None) -> Any:
+    outputs, ctx.transpose, ctx.again, ctx.turn = facts
+    ctx.to_save, ctx.materialize_grads = outputs[1:], False
+    if ctx.again is not None:
         ctx.save_for_forward(outputs[1])
+    if ctx.turn is not None:
+        ctx.turn.belongs_to(ctx)
     return outputs
 
 
-def whole_gradient(ctx: Any, grad: Tensor | None, anchors: Tensor | None) -> Tensor:
-    """With the anchor's added, it is a batch when the peers' is, and has the same ops behind it."""
-    grad = derivatives.zeros_like_output(ctx) if grad is None else grad
-    return grad if anchors is None else grad + anchors.sum().to(grad)
+def _op_backward(ctx: Any, grad: Any, anchors: Any) -> Any:
+    if grad is None:
+        grad = derivatives.zeros_like_output(ctx)
+    if anchors is not None:  # the sum is then a batch if the peers' is, with the same ops behind it
+        grad = anchored(grad, anchors)
+    if is_grad_enabled() or (ctx.again is not None and derivatives.has_tangents()):
+        (anchor,) = ctx.saved_tensors
+        if ctx.again is None and anchor.grad_fn is not None and not derivatives.is_transformed():
+            node, anchor = anchor.grad_fn, apply_result(anchor, ((anchor.detach(),), ctx.turn))[0]
+            backward_passes.run_just_before(anchor.grad_fn, node)
+        grad = anchored(grad, anchor)
+    return ctx.transpose(grad), None
 
 
-def _backward(ctx: Any, grad: Any, anchors: Any) -> Any:
-    transpose, again, _holder = ctx.facts
-    grad = whole_gradient(ctx, grad, anchors)
-    if is_grad_enabled() or (again is not None and derivatives.has_tangents()):
-        grad = grad + ctx.saved_tensors[0].sum().to(grad)
-    return transpose(grad), None
-
-
-def _jvp(ctx: Any, tangent: Any, _facts: None) -> Any:
+def _op_jvp(ctx: Any, tangent: Any, _facts: None) -> Any:
     with derivatives.outer_tangents():
         (anchor,) = ctx.saved_tensors
-        result = ctx.facts[1](tangent + anchor.sum().to(tangent))
+        result = ctx.again(anchored(tangent, anchor))
         return result, nothing_of(result).to(anchor)
 
 
-cdef object apply = derivatives.function("NcclinkOp", _forward, _backward, _jvp).apply
+def _result_forward(ctx: Any, _y: Any, tuple facts not None) -> Any:
+    outputs, ctx.turn = facts
+    return outputs
+
+
+def _result_backward(ctx: Any, grad: Any, _empty: Any = None) -> Any:
+    if ctx.turn is not None:
+        ctx.turn.postpone_if_early()
+    return grad, None
+
+
+def _result_jvp(_ctx: Any, tangent: Any, _facts: None) -> Any:
+    return tangent
+
+
+cdef object apply_op = derivatives.function("NcclinkOp", _op_forward, _op_backward, _op_jvp).apply
+cdef object apply_result = derivatives.function(
+    "NcclinkResult", _result_forward, _result_backward, _result_jvp
+).apply
+
+
+cdef object add_nodes(x, y, like, transpose, again, turn):
+    anchor = like.new_empty(0) if again is None else nothing_of(y).to(like)
+    inner = apply_op(x, ((y.detach(), anchor), transpose, again, turn))[0]
+    # A node whose only output is a ticket, which is on the CPU, could run on another thread.
+    is_ticket = again is None and y.is_cpu and not like.is_cpu
+    return apply_result(inner, ((y, like.new_empty(0)) if is_ticket else (y,), turn))[0]
 
 
 def link(
-    x: Tensor, y: Tensor, like: Tensor, transpose: Linear, again: Linear | None, holder: object
+    x: Tensor, y: Tensor, like: Tensor, transpose: Linear, again: Linear, turn: Turn | None
 ) -> Tensor:
-    """Makes `y` a function of `x`. Backward runs on the device of `like`, and keeps `holder`.
-
-    `again` is the function itself. It is None where there can be no tangent and no transform.
-    """
-    anchor = like.new_empty(0) if again is None else nothing_of(y).to(like)
-    facts = (y, anchor), (transpose, again, holder)
-    if again is not None and derivatives.is_in_transform():
-        with derivatives.single_level():
-            return apply(x, facts)[0]
-    if hooks_in_force(True) is None:
-        return apply(x, facts)[0]
+    """Makes `y` a function of `x`, namely `again`. Backward runs on the device of `like`."""
+    if derivatives.is_transformed():
+        with derivatives.single_level() if derivatives.is_in_transform() else nullcontext():
+            return add_nodes(x, y, like, transpose, again, turn)
+    if not derivatives.has_saved_tensor_hooks():
+        return add_nodes(x, y, like, transpose, None, turn)
     # A checkpoint would otherwise recompute as far as each op, only to get its anchor.
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, _as_it_is):
-        return apply(x, facts)[0]
-
-
-def _as_it_is(saved: Any) -> Any:
-    return saved
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        return add_nodes(x, y, like, transpose, None, turn)

@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._dispatch._operators import Operator, pack, unpack, waits_dim
 from ._gradients import Others, call
-from ._table import Operator, pack, unpack
 
 
 def _with_batch_last(
     operator: Operator, x: Tensor, axis: int, others: Others
 ) -> tuple[Tensor, Others]:
-    """There no op cuts or joins, and it is the same place on every rank."""
+    """Moves the batch to the last axis, which no op cuts or joins, and which all ranks agree on."""
     arguments, collective = operator.named(others), operator.collective
     x = x.movedim(axis, -1)
     if x.ndim == 1 and collective.cuts | bool(operator.lists):
@@ -40,11 +40,11 @@ def batched(
     return _result(operator, info, call(operator, *_with_batch_last(operator, x, dims[0], others)))
 
 
-def batched_start(info: Any, dims: tuple[Any, ...], x: Tensor, *packed: Any) -> tuple[Tensor, int]:
-    """Every member of the batch gets the one ticket."""
+def batched_start(op: Any, info: Any, dims: Any, x: Tensor, *packed: Any) -> tuple[Tensor, int]:
+    """For `start` or `_hold`. Every member of the batch gets the one ticket."""
     operator, others = unpack(*packed)
     x, others = _with_batch_last(operator, x, dims[0], others)
-    return torch.ops.ncclink.start(x, *pack(operator, others)).expand(info.batch_size, 1), 0
+    return op(x, *pack(operator, others)).expand(info.batch_size, 1), 0
 
 
 def batched_wait(
@@ -53,5 +53,6 @@ def batched_wait(
     operator, others = unpack(*packed)
     x = torch.empty(info.batch_size, *shape, device="meta")
     x, others = _with_batch_last(operator, x, 0, others)
-    y = torch.ops.ncclink.wait(tickets.select(dims[0], 0), like, x.shape, *pack(operator, others))
+    packed = pack(operator, others, waits_dim(*packed))
+    y = torch.ops.ncclink.wait(tickets.select(dims[0], 0), like, x.shape, *packed)
     return _result(operator, info, y)

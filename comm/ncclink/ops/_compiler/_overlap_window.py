@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..torch._compat import compiler, dispatcher
-from ._unused import define_token_operator, new_token
+from ...torch._compat import compiler, dispatcher
+from ._unused_gradients import define_token_operator, new_token
 
 
 @dispatcher.hide_from_dynamo

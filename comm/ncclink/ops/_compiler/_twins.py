@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base._errors import UnsupportedError
-from ..torch._compat import compiler, dispatcher, real_tracing
-from . import _window
-from ._unused import gated, is_marked, new_token
+from ..._base._errors import UnsupportedError
+from ...torch._compat import backward_passes, compiler, dispatcher, real_tracing
+from . import _overlap_window
+from ._unused_gradients import gated, is_marked, new_token
 
 Function = Callable[..., Any]
-_CPU = torch.device("cpu")
 
 
 def add_token(op: Any, result: Any) -> Any:
@@ -52,23 +51,26 @@ def keep_order(op: Any, twin: Any, library: torch.library.Library | None) -> Non
                 f"{op} cannot keep its order inside torch.cond, a traced loop or a nested compile "
                 "region, which a compiler may move or drop whole; call it outside"
             )
-        tracer, is_backward = compiler.current_tracer(), compiler.is_in_backward()
+        tracer, is_backward = compiler.current_tracer(), backward_passes.current_pass() >= 0
         token = getattr(tracer, "ncclink_token", None)
         if token is None:
             empty = torch.ops.aten.empty.memory_format
-            token = proceed(empty, [0], dtype=torch.uint8, device=_CPU)
+            token = proceed(empty, [0], dtype=torch.uint8, device=compiler.token_device(tracer))
+            compiler.keep_detach(tracer)
             tracer.ncclink_first_token = (
                 None if is_backward else compiler.latest_call(tracer, empty)
             )
         if is_wait := op is torch.ops.ncclink.wait.default:
-            token = proceed(after := getattr(torch.ops.ncclink, _window.NAME).default, token, [])
+            token = proceed(
+                after := getattr(torch.ops.ncclink, _overlap_window.NAME).default, token, []
+            )
             compiler.pin_latest_call(tracer, after, is_backward)
         if is_backward:
             token = gated(tracer, proceed, token)
         result = proceed(twin, token, *args, **kwargs)
         compiler.pin_latest_call(tracer, twin, is_backward)
         if is_wait:
-            _window.hold_open(tracer, twin)
+            _overlap_window.hold_open(tracer, twin)
         tracer.ncclink_token = _split_token(op, result)[0]
         return result
 

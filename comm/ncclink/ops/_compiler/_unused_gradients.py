@@ -1,8 +1,9 @@
 """Makes compiled code skip the backward of an op that no wanted gradient goes through.
 
 Eager code never reaches such an op, whereas a compiled graph runs all of its backward, on zeros.
-Where that could matter, the graph's first token comes from `_watch`, and the op's from `_gate`. A
-closed gate marks its token, and a twin with a marked token gives zeros without communicating.
+So the graph's first token comes from `_watch`, which notes the gradients that the graph later gets,
+and gives the graph its turn in backward. A backward op that may be unused takes its token from
+`_gate`. A closed gate marks the token, and a twin then gives zeros without communicating.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch._compat import compiler, dispatcher, joint_graphs
-from ._native import SKIP_BYTES
+from ...torch._compat import compiler, dispatcher, frames, joint_graphs
+from .._autograd._order import Turn
+from .._dispatch._native import SKIP_BYTES
 
 
-def new_token(marked: bool = False) -> Tensor:
-    token = torch.empty(SKIP_BYTES * marked, dtype=torch.uint8, device="cpu")
+def new_token(marked: bool = False, device: torch.device | None = None) -> Tensor:
+    token = torch.empty(SKIP_BYTES * marked, dtype=torch.uint8, device=device or "cpu")
     return token.resize_(0) if marked else token
 
 
@@ -25,9 +27,11 @@ def is_marked(token: Tensor) -> bool:
 
 
 @dispatcher.hide_from_dynamo
-def _watch() -> Tensor:
-    joint_graphs.watch_gradients()
-    return new_token()
+def _watch(device: torch.device | None = None) -> Tensor:
+    node, token = frames.compiled_node(), new_token(device=device)
+    (turn := Turn(None, token.is_cuda)).belongs_to(node)
+    joint_graphs.watch_gradients(node, turn.take)
+    return token
 
 
 @dispatcher.hide_from_dynamo
@@ -46,23 +50,29 @@ def define_token_operator(
     library.define(f"{kernel.__name__}({arguments}) -> Tensor")
     op = _operator(kernel)
     library.impl(op, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(op, lambda *_: new_token(), lib=library)
+    torch.library.register_fake(op, lambda *_, device=None: new_token(device=device), lib=library)
     compiler.prepare_for_tracing(op, None, library)
 
 
 def define_operators(library: torch.library.Library) -> None:
-    define_token_operator(library, _watch, "")
+    define_token_operator(library, _watch, "*, Device? device=None")
     define_token_operator(library, _gate, "Tensor token, bool[] outputs, bool[] inputs=[]")
 
 
 def gated(tracer: Any, proceed: Callable[..., Tensor], token: Tensor) -> Tensor:
     """The token for the op that is being traced."""
-    outputs, inputs = joint_graphs.ends_of_this(tracer)
-    if all(outputs + inputs) or not any(outputs) or tracer.ncclink_first_token is None:
-        return token
     first, gate = tracer.ncclink_first_token, _operator(_gate)
-    first.target, first.args, first.kwargs = _operator(_watch), (), {}
+    if first is None or (ends := joint_graphs.ends_of_this(tracer)) is None:
+        return token
+    first.target, first.args, first.kwargs = (
+        _operator(_watch),
+        (),
+        {"device": first.kwargs["device"]},
+    )
     compiler.pin_latest_call(tracer, first.target, False)
+    outputs, inputs = ends
+    if all(outputs + inputs):
+        return token
     token = proceed(gate, token, outputs, inputs)
     compiler.pin_latest_call(tracer, gate, True)
     return token

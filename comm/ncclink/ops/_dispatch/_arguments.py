@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base._arguments import int64, list_of_sizes, show
-from .._bindings._tables import not_a_reduction
-from ..torch._compat import compiler
+from ..._base._arguments import int64, list_of_sizes, show
+from ..._bindings._tables import not_a_reduction
+from ...torch._compat import compiler
 from . import _native
-from ._table import BY_NUMBER, Operator
+from ._operators import Operator
 
 
 def plain_int(caller: str, name: str, value: Any) -> int:
@@ -36,7 +36,7 @@ def dense_tensor(caller: str, label: str, x: object) -> Tensor:
     return x
 
 
-def check(operator: Operator, x: object, others: Sequence[Any]) -> None:
+def check(operator: Operator, x: object, *others: Any) -> None:
     caller, collective, arguments = operator.caller, operator.collective, operator.named(others)
     dtype, shape = "", []
     if collective.has_input or collective.has_output:
@@ -51,7 +51,7 @@ def check(operator: Operator, x: object, others: Sequence[Any]) -> None:
     if lists and any(None in each for each in (*lists, shape[:1])):  # the kernel will check them
         lists, shape[:1] = [[0] * len(each) for each in lists], [0] * len(shape[:1])
     lists = [[int64(caller, "sizes", n) for n in each] for each in lists]
-    place = BY_NUMBER.index(operator), arguments["group"], arguments["size"], root, source, dim
+    place = operator.number, arguments["group"], arguments["size"], root, source, dim
     _native.check(*place, arguments.get("op"), dtype, shape, rank, lists)
 
 
@@ -71,8 +71,13 @@ def result_shape(operator: Operator, given: Sequence[Any], others: Sequence[Any]
     return shape
 
 
-def fake_result(operator: Operator, x: Tensor, others: Sequence[Any]) -> Tensor:
-    check(operator, x, others)
+def restore_dim(result: Tensor, dim: int) -> Tensor:
+    """An uneven op works along dim 0."""
+    return result.movedim(0, dim).contiguous() if dim else result
+
+
+def fake_result(operator: Operator, x: Tensor, *others: Any) -> Tensor:
+    check(operator, x, *others)
     # That saw only the example's sizes.
     arguments, cuts = operator.named(others), operator.collective.cuts
     for name in operator.lists:

@@ -2,12 +2,11 @@
 
 `start` runs the op on a side stream, from a copy of its input, and returns only a *ticket*: a
 number in a CPU tensor. So no compiler or user ever has memory that is still being read or written.
-Each half is the other's transpose: the gradient of a ticket is the ticket of the backward op.
+`_hold` is a `start` that leaves the op for `wait` to run; see `_autograd/_async_gradients.py`.
 """
 
 import functools
 import itertools
-import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,19 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._base._errors import Error
-from ..torch._compat import compiler, derivatives, dispatcher
-from . import _gradients, _names, _rules
-from ._linking import link
-from ._table import pack, unpack
+from ..._base._errors import Error
+from ...torch._compat import backward_passes, dispatcher
+from . import _arguments, _direct
+from ._operators import unpack, waits_dim
 
 _PACKED = "str name, str group, int size, SymInt[] numbers, str op"
-ARGUMENTS = {
-    "start": f"Tensor x, {_PACKED}",
-    "wait": f"Tensor ticket, Tensor like, SymInt[] shape, {_PACKED}",  # like `x`, but empty
-}
 _numbers = itertools.count(1)
-_per_thread = threading.local()
 
 
 @dataclass
@@ -41,6 +34,7 @@ class _Running:
 
     tensors: list[Tensor] = field(default_factory=list)  # the last is the result
     end: Any = None  # an event
+    is_held: bool = False  # then the one tensor is the input
 
 
 _running: dict[float, _Running] = {}  # by ticket
@@ -63,26 +57,29 @@ def _abandon(number: float) -> None:
 
 
 @dispatcher.hide_from_dynamo
-def start(x: Tensor, *packed: Any) -> Tensor:
+def start(x: Tensor, *packed: Any, is_held: bool = False) -> Tensor:
     operator, others = unpack(*packed)
     x, ticket = x.detach(), _new_ticket(number := next(_numbers))
-    running = _running[number] = _Running()
+    running = _running[number] = _Running(is_held=is_held)
     weakref.finalize(ticket.untyped_storage(), _abandon, number)
-    if x.is_cuda:
+    if is_held:
+        running.tensors.append(x.clone())
+        running.end = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
+    elif x.is_cuda:
         side = _side_stream(x.device)
         if operator.collective.has_input and x.untyped_storage().nbytes():
             running.tensors.append(x := x.clone(memory_format=torch.contiguous_format))
         running.tensors.append(
-            result := x.new_empty(_rules.result_shape(operator, x.shape, others))
+            result := x.new_empty(_arguments.result_shape(operator, x.shape, others))
         )
         side.wait_stream(torch.cuda.current_stream(x.device))
         with torch.cuda.stream(side):
-            result.copy_(_gradients.call(operator, x, others))
+            result.copy_(_direct.call(operator, x, others))
             running.end = side.record_event()
     else:
-        running.tensors.append(_gradients.call(operator, x, others))
-    if getattr(_per_thread, "is_gradient", False):  # which autograd may copy, to add or to stack it
-        derivatives.keep_for_this_pass(ticket)
+        running.tensors.append(_direct.call(operator, x, others))
+    if backward_passes.current_pass() >= 0:  # autograd may replace a gradient by a copy of it
+        backward_passes.call_at_end([ticket].clear)
     return ticket
 
 
@@ -98,59 +95,26 @@ def wait(ticket: Tensor, like: Tensor, shape: Sequence[int], *packed: Any) -> Te
         stream.wait_event(running.end)
         for tensor in running.tensors:
             tensor.record_stream(stream)  # which does nothing on the stream that started the op
-    return running.tensors[-1]
+    result, (operator, others) = running.tensors[-1], unpack(*packed)
+    result = _direct.call(operator, result, others) if running.is_held else result
+    return _arguments.restore_dim(result, waits_dim(*packed))
 
 
 def fake_start(x: Tensor, *packed: Any) -> Tensor:
-    compiler.require_tracing()
     operator, others = unpack(*packed)
-    _rules.fake_result(operator, x, others)
+    _arguments.fake_result(operator, x, *others)
     return _new_ticket(0)
 
 
 def fake_wait(_ticket: Tensor, like: Tensor, shape: Sequence[int], *packed: Any) -> Tensor:
     operator, others = unpack(*packed)
-    return like.new_empty(_rules.result_shape(operator, shape, others))
+    result = like.new_empty(_arguments.result_shape(operator, shape, others))
+    return _arguments.restore_dim(result, waits_dim(*packed))
 
 
-def _call(name: str, *values: Any) -> Tensor:
-    result: Tensor = getattr(torch.ops.ncclink, name).default(*values)
-    return result
-
-
-def record_start(x: Tensor, ticket: Tensor, packed: Sequence[Any], in_full: bool) -> Tensor:
-    (operator, others), shape, dtype, device = unpack(*packed), x.shape, x.dtype, x.device
-
-    @dispatcher.hide_from_dynamo
-    def transpose(grad: Tensor) -> Tensor:
-        given = _rules.result_shape(operator, shape, others)
-        given = given if operator.collective.has_output else list(shape)
-        like = torch.empty(0, dtype=dtype, device=device)
-        result = _call("wait", grad, like, given, *pack(*_gradients.transposed(operator, others)))
-        return _gradients.after_transpose(operator, shape, result)
-
-    def again(tangent: Tensor) -> Tensor:
-        _gradients.require_linear(operator, others)
-        return _call("start", tangent, *packed)
-
-    return link(x, ticket, x, transpose, again if in_full else None, _names.holder_of(others[0]))
-
-
-def record_wait(ticket: Tensor, y: Tensor, rest: Sequence[Any], in_full: bool) -> Tensor:
-    _, shape, *packed = rest
-    operator, others = unpack(*packed)
-
-    @dispatcher.hide_from_dynamo
-    def transpose(grad: Tensor) -> Tensor:
-        mirrored = pack(*_gradients.transposed(operator, others))
-        grad = _gradients.before_transpose(operator, others, shape, grad)
-        _per_thread.is_gradient = True
-        try:
-            return _call("start", grad, *mirrored)
-        finally:
-            _per_thread.is_gradient = False
-
-    def again(tangent: Tensor) -> Tensor:
-        return _call("wait", tangent, *rest)
-
-    return link(ticket, y, y, transpose, again if in_full else None, _names.holder_of(others[0]))
+# Of each operator: its arguments, its kernel and its fake kernel. `like` is like `x`, but empty.
+HALVES: dict[str, tuple[str, Any, Any]] = {
+    "start": (f"Tensor x, {_PACKED}", start, fake_start),
+    "_hold": (f"Tensor x, {_PACKED}", functools.partial(start, is_held=True), fake_start),
+    "wait": (f"Tensor ticket, Tensor like, SymInt[] shape, {_PACKED}", wait, fake_wait),
+}

@@ -1,117 +1,102 @@
-"""torch's C++ side, as far as an op needs it to go past the dispatcher.
+"""Calls an op's kernel directly where torch's dispatcher would only pass the call on.
 
-Nothing else here may be used unless `is_plain` has been true.
+The dispatcher would otherwise be most of an op's cost. A profiler, a mode, a tracer or an unusual
+tensor needs it, and so gets it.
 """
 
-from libc.stdint cimport uint16_t, uint64_t
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.ref cimport Py_DECREF, PyObject
+from libc.stdint cimport int64_t
 
-from .._calls._profiling cimport is_profiling
+from ..._bindings._operators cimport Tensor, bridge
+from ..._calls._profiling cimport is_profiling
+
+from typing import Any
 
 import torch
 
-from ..torch._compat import bypass
+from ...torch._compat import direct_calls, dispatcher
+from . import _native
+from ._errors import raise_real_error
 
 
-cdef extern from "<stdbool.h>":
-    ctypedef bint c_bool "bool"
+cdef extern from "Python.h":
+    const char* PyUnicode_AsUTF8(object) except NULL
+    bint PyUnicode_IS_ASCII(object)
 
-cdef struct Functions:  # in the order of `Bypass.functions`
-    object (*wrap)(Tensor)
-    c_bool (*is_key_included)(uint16_t) noexcept
-    c_bool (*has_function_mode)() noexcept
-    c_bool (*is_grad_enabled)() noexcept
-    Edge (*get_edge)(Tensor) noexcept  # which adds a reference
-    void (*set_edge)(Tensor, Edge*) noexcept  # which takes one over
-    c_bool (*requires_grad)(void*) noexcept
+ctypedef int (*FromPython)(object, Tensor*) noexcept
+ctypedef int (*ToPython)(Tensor, void*, PyObject**) noexcept
+ctypedef object (*Wrap)(Tensor)
 
-cdef Functions call
-cdef size_t member_offset = 0, keys_offset
-cdef bytes tracing_keys
-cdef dict fx, forward_mode
-cdef object fx_switch, level, NO_LEVEL = -1
+cdef size_t from_python, to_python, member_offset, wrap
+from_python, to_python, member_offset, wrap = direct_calls.find_conversions()
 cdef object PlainTensor = torch.Tensor, Parameter = torch.nn.Parameter
-cdef dict is_ordinary = {}  # by a tensor's dispatch keys
-cdef uint64_t latest_ordinary = <uint64_t>-1
-
-
-cdef link(addresses):
-    for slot, address in enumerate(addresses):
-        (<size_t*>&call)[slot] = address
-
-
-if (found := bypass.find()) is not None:
-    link(found.functions)
-    member_offset, keys_offset, tracing_keys = found.member, found.keys, found.tracing_keys
-    (fx, fx_switch), (forward_mode, level) = found.fx_switch, found.forward_level
+cdef object is_grad_enabled = torch.is_grad_enabled
+# Where `bridge.run` takes each argument that is a number.
+cdef dict PLACES = {"size": 0, "root": 1, "peer": 1, "dst": 1, "src": 2, "dim": 3}
 
 
 cdef Tensor handle_of(x) noexcept:
-    return <Tensor>(<char*><void*>x + member_offset)
+    """A new handle, for the caller to release."""
+    cdef Tensor handle = NULL
+    if not from_python:
+        return bridge.retain(<Tensor>(<char*><void*>x + member_offset))
+    (<FromPython>from_python)(x, &handle)
+    return handle
 
 
-cdef inline char* implementation_of(x) noexcept:
-    return (<char**>handle_of(x))[0]
+cdef object tensor_of(Tensor handle):
+    cdef PyObject* tensor = NULL
+    if not to_python:
+        return (<Wrap>wrap)(handle)
+    if (<ToPython>to_python)(handle, NULL, &tensor):
+        raise MemoryError("torch could not make the result of an op a Python object")
+    result = <object>tensor
+    Py_DECREF(result)  # torch's reference is now ours
+    return result
 
 
-cdef bint is_plain(x) except -1:
-    """Whether the dispatcher would only pass a call on `x` to its kernel."""
-    cdef unsigned char key
-    if not member_offset or (type(x) is not PlainTensor and type(x) is not Parameter):
-        return False
-    if is_profiling() or call.has_function_mode():
-        return False
-    for key in tracing_keys:
-        if call.is_key_included(key):
-            return False
-    if fx.get(fx_switch, True) is not None or forward_mode.get(level) is not NO_LEVEL:
-        return False
-    return has_ordinary_keys(x)
+cdef object run_kernel(operator, x, tuple others):
+    """Returns None, without running it, for arguments that the dispatcher should judge."""
+    cdef int64_t[4] numbers = [0, 0, 0, 0]
+    cdef int64_t number
+    cdef const char* reduction = NULL
+    cdef int failed, overflow, index = 0, code = operator.number
+    for name in ("size",) + <tuple>operator.later:
+        index += 1
+        value = others[index]
+        if type(value) is int and name in PLACES:
+            number = PyLong_AsLongLongAndOverflow(value, &overflow)
+            if overflow or not -(1 << 30) < number < (1 << 30):
+                return None
+            numbers[<int>PLACES[name]] = number
+        elif type(value) is str and name == "op" and PyUnicode_IS_ASCII(value):
+            reduction = PyUnicode_AsUTF8(value)
+        else:
+            return None
+    cdef const char* group = PyUnicode_AsUTF8(others[0])
+    cdef Tensor given = handle_of(x), result = NULL
+    if given == NULL:
+        return None
+    with nogil:
+        failed = bridge.run(code, given, group, numbers, reduction, &result)
+    bridge.release(given)
+    if failed:
+        raise_real_error(None, operator, x, others)
+    try:
+        return tensor_of(result)
+    finally:
+        bridge.release(result)
 
 
-cdef bint has_ordinary_keys(x) except -1:
-    global latest_ordinary
-    keys = (<uint64_t*>(implementation_of(x) + keys_offset))[0]
-    if keys != latest_ordinary:
-        if keys not in is_ordinary:
-            is_ordinary[keys] = bypass.has_ordinary_keys(x)
-        if not is_ordinary[keys]:
-            return False
-        latest_ordinary = keys
-    return True
-
-
-cdef bint is_grad_enabled() noexcept:
-    return call.is_grad_enabled()
-
-
-cdef bint needs_grad(x) noexcept:
-    return call.is_grad_enabled() and call.requires_grad(implementation_of(x))
-
-
-cdef object wrap(Tensor result):
-    """Leaves the handle empty."""
-    return call.wrap(result)
-
-
-cdef Edge borrow_edge(y) noexcept:
-    """The edge from `y` to its node. It holds no reference, so that node itself can keep it."""
-    cdef Edge edge = call.get_edge(handle_of(y))
-    cdef Edge spent = edge
-    call.set_edge(handle_of(y), &spent)  # `y` gives up the same reference for it
-    return edge
-
-
-cdef object new_anchor(ctx, Edge borrowed, device):
-    """An empty tensor whose backward runs the node of `ctx`, with None for its gradient.
-
-    That edge is the result's own, so the user's hooks would take any other gradient for real.
-    """
-    with found.below_transforms():
-        output = torch.empty(0, dtype=torch.float32, device=device)
-        if not issubclass(type(output), PlainTensor):
-            raise TypeError(f"a torch mode made a {type(output).__name__} in place of a tensor")
-        ctx.name()  # raises if the node is gone, as it can be when it is called by hand
-        call.set_edge(handle_of(output), &borrowed)
-        call.get_edge(handle_of(output))  # the reference that it was to take over
-        output.grad_fn.materialize_grads = False  # under compiled autograd, `ctx` is a stand-in
-        return found.no_gradient()(output)
+def call(operator: Any, x: Any, tuple others not None, record: Any = None) -> torch.Tensor:
+    """`record` is the rule that the dispatcher applies to a result that needs a gradient."""
+    cdef bint is_plain = type(x) is PlainTensor or type(x) is Parameter
+    if is_plain and (to_python or wrap) and not direct_calls.needs_dispatcher(operator.op, x):
+        if not is_profiling() and (y := run_kernel(operator, x, others)) is not None:
+            return record(operator, x, y, others) if x.requires_grad and is_grad_enabled() else y
+    _native.forget_failure()
+    try:
+        return dispatcher.call_operator(operator.op, x, *others)
+    except RuntimeError as error:
+        raise_real_error(error, operator, x, others)

@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import _names, _native, _rules
-from ._table import Operator
+from . import _arguments, _group_names, _native
+from ._operators import Operator
 
 
 def raise_real_error(
@@ -17,9 +17,9 @@ def raise_real_error(
     try:
         # The dispatcher says little about what it refuses, and C cannot name every type of torch's.
         if real is None or type(real) is ValueError:
-            _rules.check(operator, x, others)
+            _arguments.check(operator, x, *others)
         elif isinstance(real, _native.UnknownName):
-            _names.explain_closed(operator.caller, others[0])
+            _group_names.explain_closed(operator.caller, others[0])
     except Exception as refusal:
         raise refusal from None
     if real is None:

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
-from .._base._arguments import is_torch_non_member, show
-from .._base._errors import ClosedError, Error, UnsupportedError
-from .._communicator import Communicator, open_handle
-from ..torch._compat import backends, compiler, groups
+from ..._base._arguments import is_torch_non_member, show
+from ..._base._errors import ClosedError, Error, UnsupportedError
+from ..._communicator import Communicator, open_handle
+from ...torch._compat import backends, compiler, groups
 from . import _native
 
 Group = Communicator | dist.ProcessGroup | str
@@ -26,8 +26,9 @@ by_id: dict[int, "Entry"] = {}
 by_name: dict[str, "Entry"] = {}
 by_key: dict[int, "Entry"] = {}
 _compiled_sizes: dict[str, int] = {}  # by name
-# Compiled code is guarded on one of these. If it was given a group, it is traced again when the
-# name changes hands; if it was given the name, only when the size changes too.
+# Dynamo traces a function again when a global that it has read changes. Code that was given a group
+# reads the first, which changes when a name passes to another group. Code that was given a name
+# reads the second, which changes only if the new group has another size.
 _holders_edition = _sizes_edition = "0"
 
 
@@ -39,11 +40,13 @@ class Entry:
         self.group: Callable[[], Any] = weakref.ref(group)
         self._finalizer = weakref.finalize(group, self.forget)  # which never runs during exit
         self._finalizer.atexit = False
-        self.size, self.rank = (
-            (group.size, group.rank)
-            if isinstance(group, Communicator)
-            else (group.size(), group.rank())
-        )
+        # `channel` tells two groups of one kind apart. One of each kind may share a communicator.
+        if isinstance(group, Communicator):
+            self.size, self.rank = group.size, group.rank
+            self.channel = "communicator", group.unsafe_get_ptr()
+        else:
+            self.size, self.rank = group.size(), group.rank()
+            self.channel = "process group", self.key
         self.names: list[str] = []
         # Random, so that a saved program never meets another process's group under this name.
         self.automatic_name = f"unnamed_{secrets.token_hex(6)}"

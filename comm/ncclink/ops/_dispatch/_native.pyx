@@ -4,8 +4,8 @@ cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport strncpy
 
-from .._arrays._dtypes cimport from_name
-from .._bindings._call cimport (
+from ..._arrays._dtypes cimport from_name
+from ..._bindings._call cimport (
     BAD_VALUE,
     FAILURE_BYTES,
     NO_FAILURE,
@@ -21,23 +21,23 @@ from .._bindings._call cimport (
     collectives,
     ncclFloat8e4m3,
 )
-from .._bindings._nccl cimport nccl
-from .._bindings._operators cimport Member, Request, Tensor, bridge
-from .._calls._group cimport current_group, open_groups
-from .._calls._launch cimport check_float8_reduction, launch
-from .._calls._streams cimport learn_stream
-from .._communicator cimport open_handle
-from .._handle._handle cimport Handle
+from ..._bindings._nccl cimport nccl
+from ..._bindings._operators cimport Member, Request, Tensor, bridge
+from ..._calls._group cimport current_group, open_groups
+from ..._calls._launch cimport check_float8_reduction, launch
+from ..._calls._streams cimport learn_stream
+from ..._communicator cimport open_handle
+from ..._handle._handle cimport Handle
 
 import array
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Final
 
-from .._base import _adapters
-from .._base._errors import ClosedError, Error, UnsupportedError
-from .._base._waiting import Deadline
-from .._calls import _launch
+from ..._base import _adapters
+from ..._base._errors import ClosedError, Error, UnsupportedError
+from ..._base._waiting import Deadline
+from ..._calls import _launch
 
 
 cdef extern from "rules.h":

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._bindings._operators import register_operators
-from .._bindings._tables import BY_CODE
+from ..._bindings._operators import register_operators
+from ..._bindings._tables import BY_CODE
 from . import _native
 
 
@@ -17,6 +17,7 @@ class Operator:
         self, name: str, caller: str, code: int, is_uneven: bool, takes_op: bool, transpose: str
     ) -> None:
         self.name, self.caller, self.transpose = name, caller, transpose
+        self.number = len(BY_NUMBER)
         self.collective = collective = BY_CODE[code]
         self.lists: tuple[str, ...] = ()
         parts = ["dim"] * collective.takes_dim
@@ -32,19 +33,24 @@ class Operator:
 
 
 register_operators()
-BY_NUMBER = [Operator(*facts) for facts in _native.list_operators()]
+BY_NUMBER: list[Operator] = []
+for _facts in _native.list_operators():
+    BY_NUMBER.append(Operator(*_facts))
 OPERATORS = {each.name: each for each in BY_NUMBER}
 
 
-def pack(operator: Operator, others: Sequence[Any]) -> tuple[Any, ...]:
-    """Any operator's arguments in one form: its name, the group, the size, numbers and an op."""
+def pack(operator: Operator, others: Sequence[Any], dim: int = 0) -> tuple[Any, ...]:
+    """Any operator's arguments in one form: its name, the group, the size, numbers and an op.
+
+    An uneven op works along dim 0. A last number can tell `wait` to move that axis to `dim`.
+    """
     numbers, op = [], ""
     for name, value in zip(operator.later, others[2:]):  # noqa: B905  (Dynamo lacks `strict`)
         if name == "op":
             op = value
         else:
             numbers += [len(value), *value] if name in operator.lists else [value]
-    return operator.name, others[0], others[1], numbers, op
+    return operator.name, others[0], others[1], [*numbers, dim] if dim else numbers, op
 
 
 def unpack(
@@ -58,3 +64,8 @@ def unpack(
         else:
             later.append(op if each == "op" else int(left.pop(0)))
     return operator, (group, size, *later)
+
+
+def waits_dim(*packed: Any) -> int:
+    has_one = len(packed[3]) > len(pack(*unpack(*packed))[3])
+    return int(packed[3][-1]) if has_one else 0

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._base._errors import ClosedError, UnsupportedError
-from .._bindings._tables import REDUCTIONS
-from ..torch._compat import dispatcher, groups
-from . import _names, _native
-from ._table import BY_NUMBER
+from ..._base._errors import ClosedError, UnsupportedError
+from ..._bindings._tables import REDUCTIONS
+from ...torch._compat import dispatcher, groups
+from . import _group_names, _native
+from ._operators import BY_NUMBER
 
 _c10d: Any = dist.distributed_c10d
 _SIGNED = {torch.uint32: torch.int32, torch.uint64: torch.int64}  # gloo has only these
@@ -40,7 +40,7 @@ def _kernel(
 ) -> int:
     caller, collective = BY_NUMBER[number].caller, BY_NUMBER[number].collective
     try:
-        entry = _names.by_key.get(key)
+        entry = _group_names.by_key.get(key)
         if entry is None:
             raise ClosedError(f"{caller}: the group is closed")
         group = entry.open(caller)

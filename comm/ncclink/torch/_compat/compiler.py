@@ -12,7 +12,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ..._base._errors import UnsupportedError
 from . import ChangedError, Function, changed, needed_for
 
-_C: Any = torch._C
 _TRACING, _COMPILING = "tracing an op", "compiling an op"
 _HALF, _RECOMPUTE = "partitioner_tag", "recompute"  # keys of a node's notes for the partitioner
 _PINNED = {"is_forward": "must_be_in_forward", "is_backward": "must_be_in_backward"}
@@ -134,6 +133,27 @@ def is_tracing_subgraph() -> bool:
     return trace is not None and trace.is_hop_subgraph_tracer()
 
 
+@needed_for(_COMPILING)
+def token_device(tracer: Any) -> torch.device:
+    """Inductor takes an op's device from its first tensor, the token, and knows the graph's streams
+    only after a GPU's op. A saved program must not name a device, since every rank loads it.
+    """
+    inputs = [] if torch.compiler.is_exporting() else tracer.graph.find_nodes(op="placeholder")
+    devices = [node.meta["val"].device for node in inputs if gives_a_tensor(node)]
+    return next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
+
+
+@needed_for(_COMPILING)
+def keep_detach(tracer: Any) -> None:
+    """`run_decompositions` turns `detach` into `alias`, so backward would go through more ops."""
+    aten = torch.ops.aten
+    if torch.compiler.is_exporting():
+        _proxies().get_proxy_mode().decomposition_table.pop(aten.detach.default, None)
+        for node in tracer.graph.find_nodes(op="call_function", target=aten.alias.default):
+            if node.meta.get("original_aten") is aten.detach.default:
+                node.target = aten.detach.default
+
+
 # ---- The partitioner ----
 
 
@@ -191,11 +211,6 @@ def replace_argument(node: Any, place: int, value: Any) -> None:
 @needed_for(_COMPILING)
 def gives_a_tensor(node: Any) -> bool:
     return isinstance(node.meta.get("val"), torch.Tensor)
-
-
-@needed_for(_COMPILING)
-def is_in_backward() -> bool:
-    return bool(_C._current_graph_task_id() != -1)
 
 
 @needed_for(_COMPILING)

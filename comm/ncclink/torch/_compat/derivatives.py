@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from . import dispatcher, if_present, needed_for
+from . import if_present, needed_for
 
 _C: Any = torch._C
 _TRANSFORMS = "forward mode or a torch.func transform through an op"
@@ -22,7 +22,16 @@ def _tangents_test() -> Callable[[], bool]:
 has_tangents = if_present(_tangents_test) or (lambda: True)
 is_in_transform = if_present(lambda: _C._are_functorch_transforms_active) or (lambda: True)
 _LEVELLED = if_present(lambda: torch.autograd.function._SingleLevelFunction)
-hooks_in_force = if_present(lambda: _C._autograd._top_saved_tensors_default_hooks) or bool
+_top_hooks = if_present(lambda: _C._autograd._top_saved_tensors_default_hooks) or bool
+
+
+def is_transformed() -> bool:
+    """Whether a result may need more than an ordinary gradient."""
+    return has_tangents() or is_in_transform()
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _top_hooks(True) is not None
 
 
 def function(name: str, forward: Any, backward: Any, jvp: Any) -> Any:
@@ -45,19 +54,6 @@ def function(name: str, forward: Any, backward: Any, jvp: Any) -> Any:
 def zeros_like_output(ctx: Any) -> torch.Tensor:
     output = ctx._input_metadata[0]
     return torch.zeros(output.shape, dtype=output.dtype, device=output.device)
-
-
-@needed_for("a second derivative, or the gradient of an op with async_op=True")
-def _engines_queue() -> Any:
-    return torch.autograd.Variable._execution_engine.queue_callback
-
-
-@dispatcher.hide_from_dynamo
-def keep_for_this_pass(x: object) -> None:
-    """Holds `x` until the backward pass that is running ends, even with an error."""
-    queue = _engines_queue()
-    with contextlib.suppress(RuntimeError):  # there is none, since a node was called by hand
-        queue([x].clear)
 
 
 @needed_for(_TRANSFORMS)

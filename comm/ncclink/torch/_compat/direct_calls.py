@@ -1,79 +1,48 @@
 """What it takes to run a kernel without the dispatcher. If a part is missing, none is used."""
 
-import ctypes
 import re
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.autograd import forward_ad
+from torch.overrides import has_torch_function_unary
 
-from . import if_present, real_tracing, tensors
+from . import derivatives, dispatcher, if_present, real_tracing, tensors
 
 _C: Any = torch._C
-Global = tuple[dict[str, Any], str]  # its namespace, and its name
-# A thread includes one of these dispatch keys while a mode, a transform or the JIT's tracer is on.
-_TRACING_KEYS = ("Python", "FuncTorchDynamicLayerFrontMode", "Tracer")
-_FUNCTIONS = (
-    "_Z16THPVariable_WrapON2at10TensorBaseE",
-    "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
-    "_ZN2at4impl27torch_function_mode_enabledEv",
-    "_ZN3c108GradMode10is_enabledEv",
-    "_ZN5torch8autograd4impl13gradient_edgeERKN2at6TensorE",
-    "_ZN5torch8autograd4impl17set_gradient_edgeERKN2at6TensorENS0_4EdgeE",
-)
+_STABLE = "torch_tensor_from_pyobject", "torch_tensor_to_pyobject"  # from torch 2.14
+_WRAP = "_Z16THPVariable_WrapON2at10TensorBaseE"
+# A mode, a transform, a tracer, a lazy view and a sparse tensor each add a key that is not here.
+_ORDINARY = re.compile(r"(Autograd|Autocast)?(CPU|CUDA)|ADInplaceOrView|BackendSelect")
+_is_ordinary: dict[int, bool] = {}  # by a set of dispatch keys
 
 
-class Bypass(NamedTuple):
-    functions: tuple[int, ...]  # the addresses of `_FUNCTIONS`, and then of `requires_grad`
-    member: int  # where a Python tensor has the C++ tensor
-    keys: int  # where that one's implementation has its dispatch keys
-    tracing_keys: bytes
-    fx_switch: Global
-    forward_level: Global  # -1 outside forward mode
-    below_transforms: Callable[[], AbstractContextManager[None]]
-    no_gradient: Callable[[], Callable[[torch.Tensor], torch.Tensor]]  # backward gives None
+def find_conversions() -> tuple[int, int, int, int]:
+    """The addresses of the stable functions between a Python tensor and a C handle. Without those:
+    where a Python tensor keeps its C++ tensor, and the C++ function that wraps one. The rest is 0.
+    """
+    if if_present(lambda: _has_ordinary_keys(torch.empty(0, device="cpu"))) is None:
+        return 0, 0, 0, 0
+    from_python, to_python = map(tensors.address, _STABLE)
+    if from_python and to_python:
+        return from_python, to_python, 0, 0
+    shortcuts = tensors.find_shortcuts()
+    return (0, 0, shortcuts.member_offset, tensors.address(_WRAP)) if shortcuts else (0, 0, 0, 0)
 
 
-def find() -> Bypass | None:
-    try:
-        return if_present(_find)
-    except RuntimeError:  # a dispatch key has another name
-        return None
+def _has_ordinary_keys(x: torch.Tensor) -> bool:
+    keys = _C._dispatch_keys(x) | _C._dispatch_tls_local_include_set()
+    if (bits := keys.raw_repr()) not in _is_ordinary:
+        _, *names = re.findall(r"\w+", str(keys))
+        _is_ordinary[bits] = all(map(_ORDINARY.fullmatch, names))
+    return _is_ordinary[bits]
 
 
-def _find() -> Bypass | None:
-    shortcuts, functions = tensors.find_shortcuts(), tuple(map(tensors.address, _FUNCTIONS))
-    probes = [plain := torch.empty(0, dtype=torch.complex64, device="cpu"), plain.conj()]
-    keys = [_C._dispatch_keys(each).raw_repr() for each in probes]
-    words = [(ctypes.c_uint64 * 23).from_address(each._cdata) for each in probes]
-    places = [i for i, pair in enumerate(zip(*words, strict=True)) if list(pair) == keys]
-    if not (shortcuts and all(functions) and len(places) == 1 and has_ordinary_keys(plain)):
-        return None
-    if not _takes_edges_over(shortcuts.member_offset, *functions[-2:]):
-        return None
-    tracing = bytes(_C._dispatch_key_parse(name).value for name in _TRACING_KEYS)
-    switches = real_tracing.FX_SWITCH, (vars(forward_ad), "_current_level")
-    functions += (shortcuts.requires_grad,)
-    anchoring = _C._DisableFuncTorch, _C._functions.UndefinedGrad
-    return Bypass(functions, shortcuts.member_offset, 8 * places[0], tracing, *switches, *anchoring)
-
-
-class _Edge(ctypes.Structure):
-    _fields_ = (("node", ctypes.c_void_p), ("rest", ctypes.c_void_p * 7))
-
-
-def _takes_edges_over(member: int, get_edge: int, set_edge: int) -> bool:
-    """Whether setting an edge moves its reference. A copy would leave every graph alive."""
-    leaf, output = (torch.empty(0, device="cpu", requires_grad=each) for each in (True, False))
-    edge = ctypes.PYFUNCTYPE(_Edge, ctypes.c_void_p)(get_edge)(id(leaf) + member)
-    setter = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.POINTER(_Edge))(set_edge)
-    setter(id(output) + member, edge)
-    return edge.node is None and getattr(output.grad_fn, "variable", None) is leaf
-
-
-def has_ordinary_keys(x: torch.Tensor) -> bool:
-    """Whether it is dense, on a CPU or a GPU, and no lazy view or wrapper of any kind."""
-    names = set(re.findall(r"\w+", str(_C._dispatch_keys(x)))) - {"DispatchKeySet"}
-    return all(re.fullmatch(r"(Autograd|Autocast)?(CPU|CUDA)|ADInplaceOrView", n) for n in names)
+@dispatcher.hide_from_dynamo
+def needs_dispatcher(op: Any, x: torch.Tensor) -> bool:
+    return (
+        has_torch_function_unary(x)
+        or real_tracing.is_fx_tracing()
+        or derivatives.has_tangents()
+        or dispatcher.autocasts(op)
+        or not _has_ordinary_keys(x)
+    )

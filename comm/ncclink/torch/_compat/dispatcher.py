@@ -1,24 +1,32 @@
-"""Calling operators, and giving them kernels. A plain call works even if all of this is gone."""
+"""Calling operators, and giving them kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..._base._errors import UnsupportedError
-from . import Function, changed, if_present, needed_for, real_tracing
+from . import Function, frames, if_present, needed_for, real_tracing
 
 _C: Any = torch._C
-Kernel = Callable[..., Any]
+_AUTOCAST = _C.DispatchKey.AutocastCPU, _C.DispatchKey.AutocastCUDA
 
 
 def call_operator(op: Any, *args: Any, **kwargs: Any) -> Any:
     """`op(...)`, except under the tracers that would run it."""
     if real_tracing.is_jit_tracing():
         raise UnsupportedError(f"{op}: torch.jit.trace would communicate; use torch.export")
-    if (tracer := real_tracing.fx_tracer()) is not None:
+    if real_tracing.is_fx_tracing() and (tracer := frames.fx_tracer()) is not None:
         return real_tracing.record(tracer, op, args, kwargs)
     return op(*args, **kwargs)
+
+
+_is_autocast_on = if_present(lambda: _C._is_any_autocast_enabled) or (lambda: True)
+
+
+def autocasts(op: Any) -> bool:
+    """Whether autocast is on, and `torch.library.register_autocast` has given `op` a rule."""
+    return _is_autocast_on() and any(map(op.has_kernel_for_dispatch_key, _AUTOCAST))
 
 
 @needed_for("reading an operator's schema")
@@ -56,24 +64,11 @@ def hide_from_dynamo(function: Function) -> Function:
     return if_present(skip_its_frames) or torch.compiler.disable(function)
 
 
-def kernel_below(op: Any, key: str) -> Kernel | None:
-    """A kernel that passes the call on. Like those below, it takes the key set first."""
-    below = if_present(lambda: _C._dispatch_keyset_full_after(getattr(_C.DispatchKey, key)))
-    return below and (lambda keys, *arguments: op.redispatch(keys & below, *arguments))
-
-
-def kernel_past_autograd(op: Any) -> Kernel:
-    def make() -> Kernel:
-        below, after = _C._AutoDispatchBelowAutograd, _C._after_autograd_keyset
-
-        def kernel(keys: Any, *values: Any) -> Any:
-            with below():
-                return op.redispatch(keys & after, *values)
-
-        return kernel
-
-    def refuse(*_: Any) -> None:
-        raise changed(f"the operator {op}", "no call gets past autograd")
-
-    proceed = kernel_below(op, "AutogradOther")
-    return if_present(make) or (torch.no_grad()(proceed) if proceed else refuse)
+@needed_for("an op in a profiler, a mode or a tracer, a barrier, or one with sizes or async_op")
+def redispatch(op: Any, key: str, keys: Any, values: Sequence[Any]) -> Any:
+    """For a kernel under `key`: passes the call on."""
+    if key != "Autograd":
+        below = _C._dispatch_keyset_full_after(getattr(_C.DispatchKey, key))
+        return op.redispatch(keys & below, *values)
+    with _C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _C._after_autograd_keyset, *values)

@@ -1,92 +1,52 @@
 """The one autograd node that stands for a compiled graph, and its inputs and outputs."""
 
-import inspect
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
-from types import FrameType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from . import needed_for
+from . import backward_passes, changed, frames, needed_for
 
 _C: Any = torch._C
-_SKIPPING = "compiling an op that only some of a graph's gradients need"
-
-
-def _frames() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _nodes_behind(start: Any) -> set[Any]:
-    found, queue = set(), [start]
-    while queue:
-        if (node := queue.pop()) is not None and node not in found:
-            found.add(node)
-            queue += [each for each, _ in node.next_functions]
-    return found
+_SKIPPING = "the gradient of a compiled op"
 
 
 @needed_for(_SKIPPING)
-def ends_of_this(tracer: Any) -> tuple[list[bool], list[bool]]:
-    """While a backward pass is traced: which of the graph's outputs lead to the node that is
-    running, and which of its inputs that node leads to.
+def ends_of_this(tracer: Any) -> tuple[list[bool], list[bool]] | None:
+    """While a graph's backward half is traced: which of the graph's outputs lead to the node that
+    is running, and which of its inputs that node leads to.
     """
     node = _C._current_autograd_node()
-    if node is not None and not hasattr(tracer, "ncclink_behind"):
-        grad = inspect.unwrap(torch.autograd.grad).__code__
-        calls = [frame.f_locals for frame in _frames() if frame.f_code is grad]
-        # The graph's own backward pass is the one whose gradients are inputs of the graph.
-        tangents = [each for each in tracer.graph.nodes if each.name.startswith("tangents_")]
-        outputs = calls[-1]["outputs"] if calls else ()
-        if not tangents or len(outputs) != len(tangents) or calls[-1]["grad_outputs"] is None:
-            return [], []
-        tracer.ncclink_behind = [_nodes_behind(each.grad_fn) for each in outputs]
-        edges = map(torch.autograd.graph.get_gradient_edge, calls[-1]["inputs"])
-        tracer.ncclink_inputs = [edge.node for edge in edges]
-    if node is None:
-        return [], []
-    reached = _nodes_behind(node)
+    if node is None or (ends := frames.ends_of_traced_backward()) is None:
+        return None
+    if not hasattr(tracer, "ncclink_behind"):
+        tracer.ncclink_behind = [backward_passes.nodes_behind([each]) for each in ends[0]]
+    reached = backward_passes.nodes_behind([node])
+    edges = map(torch.autograd.graph.get_gradient_edge, ends[1])
     outputs = [node in each for each in tracer.ncclink_behind]
-    return outputs, [each in reached for each in tracer.ncclink_inputs]
-
-
-def _is_wanted(node: Any) -> bool:
-    """Whether the running backward pass asks for a gradient that this node leads to."""
-    try:
-        return bool(_C._will_engine_execute_node(node))
-    except RuntimeError:  # for a leaf that `autograd.grad` was asked for
-        return True
+    # No output leads to a node of an inner pass, such as a reentrant checkpoint makes.
+    return (outputs, [edge.node in reached for edge in edges]) if any(outputs) else ([], [])
 
 
 @needed_for(_SKIPPING)
-def watch_gradients() -> None:
-    """From inside a compiled forward pass. torch hides, with zeros, which gradients are missing."""
-    contexts = (
-        frame.f_locals.get("ctx") for frame in _frames() if frame.f_code.co_name == "forward"
-    )
-    ctx: Any = next(
-        (each for each in contexts if isinstance(each, torch.autograd.graph.Node)), None
-    )
-    if ctx is None or not type(ctx).__name__.startswith("CompiledFunction"):
-        return
+def watch_gradients(ctx: Any, before_backward: Callable[[], object]) -> None:
+    """Notes which of a compiled graph's gradients are missing, before torch makes them zeros."""
+    from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
+
+    ctx.ncclink_used = used = list[bool]()
     if getattr(sys.modules.get("torch._dynamo.config"), "compiled_autograd", False):
         return  # which cannot take a hook on a missing gradient
     facts = ctx._forward_cls.metadata
     outputs = [each.output for each in facts.traced_tangents_descs]
     first = facts.num_mutated_inp_runtime_indices
-    places = [
-        first + each.idx if type(each).__name__ == "PlainAOTOutput" else -1 for each in outputs
-    ]
+    places = [first + each.idx if type(each) is PlainAOTOutput else -1 for each in outputs]
     if bases := facts.num_intermediate_bases:  # of outputs that are views; they come last
         places[-bases:] = range(first + facts.num_outputs, first + facts.num_outputs + bases)
-    ctx.ncclink_used = used = [True] * len(places)
 
     def note(grads: tuple[Any, ...]) -> None:
+        before_backward()
         used[:] = [place < 0 or grads[place] is not None for place in places]
 
     ctx.register_prehook(note)
@@ -96,9 +56,11 @@ def watch_gradients() -> None:
 def is_needed(outputs: list[bool], inputs: Sequence[bool]) -> bool:
     """From inside its backward pass: whether eager code would run a node with these ends."""
     ctx = _C._current_autograd_node()
-    if (used := getattr(ctx, "ncclink_used", None)) is None:
+    if not (used := getattr(ctx, "ncclink_used", None)):  # as under compiled autograd
         return True
-    if len(used) == len(outputs) and not any(map(min, used, outputs)):
-        return False
     nodes = [node for node, _ in ctx.next_functions if node is not None]
-    return len(nodes) != len(inputs) or any(map(_is_wanted, itertools.compress(nodes, inputs)))
+    if len(used) != len(outputs):
+        raise changed(_SKIPPING, "a graph has other outputs than were traced")
+    # Inputs that share memory or are tensor subclasses have no edge each, and count as wanted.
+    wanted = map(backward_passes.is_wanted, itertools.compress(nodes, inputs))
+    return any(map(min, used, outputs)) and (len(nodes) != len(inputs) or any(wanted))

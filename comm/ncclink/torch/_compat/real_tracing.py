@@ -1,7 +1,6 @@
 """The tracers that run a function on real tensors, and so would communicate."""
 
 import contextlib
-import inspect
 import math
 from typing import Any
 
@@ -12,20 +11,12 @@ from . import if_present, needed_for
 
 _C: Any = torch._C
 is_jit_tracing = if_present(lambda: _C._is_tracing) or bool
-# The namespace has None under that name unless some thread is tracing with `torch.fx`.
-FX_SWITCH = if_present(lambda: vars(torch.fx._symbolic_trace)) or {}, "CURRENT_PATCHER"
+_FX = if_present(lambda: vars(torch.fx._symbolic_trace)) or {}
 
 
-def fx_tracer() -> Any:
-    """That of this thread's `symbolic_trace` or `make_fx`, or None."""
-    frame = None if FX_SWITCH[0].get(FX_SWITCH[1], True) is None else inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "trace":
-            tracer = frame.f_locals.get("self")
-            if isinstance(tracer, torch.fx.Tracer):
-                return tracer
-        frame = frame.f_back
-    return None
+def is_fx_tracing() -> bool:
+    """Whether any thread may be tracing with `torch.fx`."""
+    return _FX.get("CURRENT_PATCHER", True) is not None
 
 
 class _Placeholders(TorchDispatchMode):
@@ -72,15 +63,24 @@ def record(tracer: Any, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def keep_silent(op: Any, library: Any) -> None:
-    """Makes `make_fx` record `op` without running it."""
+    """Makes `make_fx` and `draft_export` record `op` without running it."""
 
     def dispatch(mode: Any, _op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         with _Placeholders(op) if not types and _is_real() else contextlib.nullcontext():
             return mode.__torch_dispatch__(op, types, args, kwargs)
 
+    def only_fake(mode: Any, _op: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        propagates, mode.propagate_real_tensors = mode.propagate_real_tensors, False
+        try:
+            return mode.__torch_dispatch__(op, types, args, kwargs)
+        finally:
+            mode.propagate_real_tensors = propagates
+
     def register() -> None:
         from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
         torch.library.register_torch_dispatch(op, ProxyTorchDispatchMode, dispatch, lib=library)
+        fake_mode = torch._subclasses.FakeTensorMode
+        torch.library.register_torch_dispatch(op, fake_mode, only_fake, lib=library)
 
     if_present(register)

@@ -1,0 +1,1 @@
+"""The ops' derivatives, and the order in which their backward ops run."""

@@ -1,0 +1,110 @@
+"""Makes backward ops run in the reverse of the order in which their forward ops started.
+
+NCCL matches calls by their order alone, so two ranks that differ would swap gradients. Autograd
+runs the ready node with the highest number first, which gives our order only while one thread makes
+all the nodes and one thread runs them. Each op therefore has a `Turn`, and is postponed or refused
+if autograd reaches it while a later op of the same pass has not run.
+"""
+
+cimport cython
+
+import weakref
+from typing import Any
+
+from ..._base._errors import Error
+from ...torch._compat import backward_passes, derivatives
+from .._dispatch import _group_names
+
+cdef void* latest = NULL  # the live turns form a list, which does not keep them alive
+cdef object current_pass = backward_passes.current_pass
+cdef object is_in_a_function = derivatives.is_in_a_function
+cdef long long count = 0, hidden_ops = 0
+
+
+def note_op() -> None:
+    """An op inside a user's `autograd.Function` has no turn, yet that backward may communicate."""
+    global hidden_ops
+    hidden_ops += is_in_a_function()
+
+
+@cython.final
+cdef class Turn:
+    """An op's place in the order. That of a compiled graph or a custom op has no `group`."""
+
+    cdef void* earlier
+    cdef void* later
+    cdef long long number, taken_in  # the second is the latest backward pass that issued the op
+    cdef long long hidden_before
+    cdef object node, channel, group
+
+    def __init__(self, group: str | None, bint is_on_gpu) -> None:
+        global latest, count
+        if (entry := _group_names.by_name.get(group)) is not None:
+            # Backward needs the group, which may be a temporary such as `borrow(pg)`.
+            self.group, self.channel = entry.group(), entry.channel
+        if is_on_gpu:
+            backward_passes.stay_on_calling_thread()
+        count += 1
+        self.number, self.taken_in, self.earlier = count, -1, latest
+        self.hidden_before = hidden_ops
+        if latest != NULL:
+            (<Turn>latest).later = <void*>self
+        latest = <void*>self
+
+    def __dealloc__(self) -> None:
+        global latest
+        if self.earlier != NULL:
+            (<Turn>self.earlier).later = self.later
+        if self.later != NULL:
+            (<Turn>self.later).earlier = self.earlier
+        elif latest == <void*>self:
+            latest = self.earlier
+
+    def belongs_to(self, node: Any) -> None:
+        self.node = weakref.ref(node)
+
+    def is_followed_by_hidden_op(self) -> bool:
+        return hidden_ops != self.hidden_before
+
+    cdef bint may_share_communicator(self, Turn other) except -1:
+        if self.channel is None or other.channel is None:
+            return True
+        return self.channel == other.channel or self.channel[0] != other.channel[0]
+
+    cdef bint is_held_up(self, long long this_pass, bint by_any_group) except -1:
+        cdef Turn other = self
+        while other.later != NULL and self.taken_in < this_pass:
+            other = <Turn>other.later
+            if other.taken_in >= this_pass:
+                if other.channel is None or other.channel is self.channel:
+                    break  # that op has checked all those after it
+            elif other.node is not None and (by_any_group or self.may_share_communicator(other)):
+                if backward_passes.will_run(other.node()):
+                    return True
+        return False
+
+    def postpone_if_early(self) -> None:
+        """Called just before the op's node becomes ready."""
+        if self.later != NULL and self.is_held_up(current_pass(), False):
+            backward_passes.run_last(self.node(), self.number, count)
+
+    def take_ahead(self) -> bool:
+        """Takes the turn before the op's node runs, if that changes no order at all."""
+        cdef long long this_pass = current_pass()
+        if this_pass < 0 or self.is_held_up(this_pass, True):
+            return False
+        self.taken_in = this_pass
+        return True
+
+    def take(self) -> bool:
+        """Returns False if this pass has taken it ahead."""
+        cdef long long this_pass = current_pass()
+        if self.is_held_up(this_pass, False):
+            raise Error(
+                "backward has reached an op before one that started later, so ranks could swap "
+                "gradients. Keep compiled code and the code that uses its results on one thread, "
+                "and call torch.autograd.set_multithreading_enabled(False) on the thread that "
+                "runs backward"
+            )
+        was_taken, self.taken_in = self.taken_in == this_pass >= 0, max(self.taken_in, this_pass)
+        return not was_taken

@@ -1,0 +1,1 @@
+"""What makes a compiled graph communicate exactly as eager code does."""

@@ -6,13 +6,14 @@ import os
 import sys
 from pathlib import Path
 
-from bench import calls, growth, host, memory, ops, peers, shards, sync
+from bench import backend, calls, growth, host, memory, ops, peers, shards, sync
 from bench.report import ROUNDS_VARIABLE, Row
 from tests.support.optional import reason_to_skip
 
 PARTS = {
     "calls": calls.rows,
     "peers": peers.rows,
+    "backend": backend.rows,
     "ops": ops.rows,
     "host": host.rows,
     "sync": sync.rows,

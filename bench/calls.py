@@ -46,7 +46,9 @@ def time_statements(statements: Mapping[str, str], names: dict[str, object], cal
     return interleave({name: timer(text) for name, text in statements.items()}, ROUNDS)
 
 
-def run_on_null_nccl(measure: Callable[[bool], Samples], with_cupy: bool = False) -> Samples:
+def run_on_null_nccl(
+    measure: Callable[[bool], Samples], with_cupy: bool = False, ranks: int = 1
+) -> Samples:
     """Calls `measure(on_gpu)` in a new process. CUDA is the real one if there is a GPU.
 
     Otherwise CuPy needs the simulated one, whose kernels would slow other measurements down.
@@ -58,7 +60,7 @@ def run_on_null_nccl(measure: Callable[[bool], Samples], with_cupy: bool = False
     else:
         environment = doubles.simulated_gpus(1) if with_cupy else {}
         environment |= doubles.nccl_environment(library)
-    return ncclink.testing.run(partial(measure, on_gpu), 1, 600, host=False, env=environment)[0]
+    return ncclink.testing.run(partial(measure, on_gpu), ranks, 600, host=False, env=environment)[0]
 
 
 def _measure(_on_gpu: bool) -> Samples:

@@ -21,15 +21,16 @@ int ncclGetVersion(int *version) { return *version = 23007, 0; }
 int ncclGetUniqueId(char *id) { return memset(id, 1, 128), 0; }
 const char *ncclGetErrorString(void) { return "error"; }
 const char *ncclGetLastError(void) { return ""; }
-int ncclCommInitRank(void **comm) { return *comm = malloc(8), 0; }
-int ncclCommInitRankConfig(void **comm) { return *comm = malloc(8), 0; }
-int ncclCommInitRankScalable(void **comm) { return *comm = malloc(8), 0; }
+static int create(int **comm, int size) { return *comm = malloc(8), **comm = size, 0; }
+int ncclCommInitRank(int **comm, int size) { return create(comm, size); }
+int ncclCommInitRankConfig(int **comm, int size) { return create(comm, size); }
+int ncclCommInitRankScalable(int **comm, int size) { return create(comm, size); }
+int ncclCommCount(int *comm, int *size) { return *size = *comm, 0; }
 int ncclCommDestroy(void *comm) { return free(comm), 0; }
 
 #define ANSWERS(name, value) \
     int name(void *comm, int *out) { return *out = value, 0; }
-ANSWERS(ncclCommGetAsyncError, 0) ANSWERS(ncclCommCount, 1) ANSWERS(ncclCommUserRank, 0)
-ANSWERS(ncclCommCuDevice, 0)
+ANSWERS(ncclCommGetAsyncError, 0) ANSWERS(ncclCommUserRank, 0) ANSWERS(ncclCommCuDevice, 0)
 
 #define SUCCEEDS(name) \
     int name(void) { return 0; }

@@ -14,7 +14,6 @@ STATEMENTS = {
     "own": "comm.all_reduce(t)",
     "borrowed": "borrowed.all_reduce(t)",
     "torch's backend": "dist.all_reduce(t)",
-    "our backend": "dist.all_reduce(t, group=group)",
     "uneven": "comm.all_to_all(t, out, send_sizes=sizes, recv_sizes=sizes)",
     "torch's uneven": "dist.all_to_all_single(out, t, sizes, sizes)",
     "nccl4py": "theirs.allreduce(t, t, SUM)",
@@ -29,7 +28,6 @@ COMPARISONS = (
     ("the same, with NCCL's enqueue cost", "borrowed, slowed", "torch's backend, slowed", 0),
     ("own, beside nccl4py", "own", "nccl4py", 20),
     ("own, beside a ctypes wrapper", "own", "ctypes", 12),
-    ("dist.all_reduce on our backend", "our backend", "torch's backend", 1),
     ("uneven, beside dist.all_to_all_single", "uneven", "torch's uneven", 5),
 )
 
@@ -64,7 +62,6 @@ def _measure(_on_gpu: bool) -> Samples:
             "comm": comm,
             "borrowed": ncclink.borrow(dist.group.WORLD),
             "dist": dist,
-            "group": ncclink.torch.as_process_group(comm),
             "by_ctypes": _ctypes_wrapper(comm.unsafe_get_ptr()),
         }
         statements = dict(STATEMENTS)

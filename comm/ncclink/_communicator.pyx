@@ -48,13 +48,6 @@ def wrap(Handle handle not None, bint owns, lender: object = None) -> Communicat
     return comm
 
 
-def view_for_backend(comm: Communicator) -> Communicator:
-    """A torch backend's calls come below autograd, and it tells the profiler of them itself."""
-    cdef Communicator view = wrap(open_handle(comm, "torch.distributed"), False)
-    view.serves_backend = True
-    return view
-
-
 cpdef Handle open_handle(object comm, str caller):
     """The handle behind a usable communicator."""
     if not isinstance(comm, Communicator):
@@ -106,7 +99,7 @@ cdef class Communicator:
     cdef object __weakref__
     cdef Handle handle  # None once a borrowed communicator is detached
     cdef object lender
-    cdef bint owns, serves_backend
+    cdef bint owns
     cdef readonly int size
     """The number of ranks."""
     cdef readonly int rank
@@ -250,19 +243,17 @@ cdef class Communicator:
     cdef inline object run(self, Operation operation, x, out, op, root, tuple lists, stream):
         cdef str caller = <str>NAMES[<int>operation]
         cdef Handle handle = self.attached(caller)
-        if is_profiling() and not self.serves_backend:
+        if is_profiling():
             return run_profiled(handle, caller, operation, x, out, op, root, lists, stream)
-        return collective(
-            handle, caller, operation, x, out, op, root, lists, stream, self.serves_backend
-        )
+        return collective(handle, caller, operation, x, out, op, root, lists, stream, False)
 
     cdef inline int move(self, Operation operation, x, peer, stream) except -1:
         cdef str caller = <str>NAMES[<int>operation]
         cdef Handle handle = self.attached(caller)
-        if is_profiling() and not self.serves_backend:
+        if is_profiling():
             with profiled(caller, x):
                 return transfer(handle, caller, operation, x, peer, stream, False)
-        return transfer(handle, caller, operation, x, peer, stream, self.serves_backend)
+        return transfer(handle, caller, operation, x, peer, stream, False)
 
     @property
     def closed(self) -> bool:

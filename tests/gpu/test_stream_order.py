@@ -79,6 +79,17 @@ def test_torch_distributed_and_ops_keep_the_order_on_our_communicator(comm, arra
         dist.all_reduce(x, group=group, async_op=True).get_future().wait()
         return x
 
+    def through_a_late_future(x):
+        work = dist.all_reduce(x, group=group, async_op=True)
+        dist.all_reduce(x.new_ones(1), group=group, async_op=True)
+        work.get_future().wait()
+        return x
+
+    def staged(x):
+        spread = x.new_empty(len(x), 2)[:, 0].copy_(x)
+        dist.all_reduce(spread, group=group, async_op=True).wait()
+        return x.copy_(spread)
+
     def as_an_op(x):
         return ncclink.ops.all_reduce(x, comm)
 
@@ -89,7 +100,8 @@ def test_torch_distributed_and_ops_keep_the_order_on_our_communicator(comm, arra
             dist.isend(x, group=group, group_dst=1).wait()
         return x
 
-    for call in (synchronous, waited, synchronized, through_the_future, as_an_op):
+    futures = through_the_future, through_a_late_future
+    for call in (synchronous, waited, synchronized, *futures, staged, as_an_op):
         check_order(comm, arrays, engine, call, label=call.__name__)
     check_order(comm, arrays, engine, sent, 1, label="isend")
 

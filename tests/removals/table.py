@@ -44,6 +44,7 @@ BACKEND, OVERLAP = "keep_the_order_on_our_communicator", "async_op_overlaps"
 _TABLE = {
     "_bindings/_cuda.pyx": [
         ("driver.wait_event(<void*>then, event, 0)", VIEW),
+        ("driver.wait_event(<void*>then, self.event, 0)", BACKEND),
         ("driver.synchronize()", "only_after_its_last_use"),
     ],
     "_arrays/_allocation.pyx": [("gpu.synchronize()", "only_after_its_last_use")],
@@ -156,17 +157,15 @@ _TABLE = {
     ],
     "torch/_hooks.py": [("_kept_streams.setdefault(address, stream)", "restores_all_after")],
     "torch/_shards.py": [("local.wait()", "still_on_its_way", "local.elem")],
-    "torch/_work.py": [
-        (
-            "handle.synchronize(Deadline(self.caller, timeout",
-            "blocking_wait",
-            "((self.caller, timeout",
-        ),
-        ("torch.cuda.current_stream(handle.device).wait_event(self.end)", BACKEND),
+    "torch/_backend/_work.py": [
+        ("handle.synchronize(Deadline(batch.caller", "blocking_wait", "((batch.caller"),
         ("self.wait()", BACKEND),
-        ("self._side.wait_stream(torch.cuda.current_stream(device))", BACKEND),
-        ("hold_until_done(self.handle, self._side.cuda_stream, work.storages)", ASYNC),
-        ("work.stream = self._side", BACKEND),
+    ],
+    "torch/_backend/_launcher.pyx": [
+        ("launcher.gpu.order(self.current_stream(), launcher.side_address)", BACKEND),
+        ("hold_until_done(launcher.handle, launcher.side_address, self.storages)", "are_kept_when"),
+        ("self.end.order(self.current_stream())", BACKEND),
+        ("self.end.order(stream.cuda_stream)", BACKEND),
     ],
     "ops/_dispatch/_async_kernels.py": [
         ("tensor.record_stream(_side_stream(tensor.device))", ASYNC),

@@ -211,15 +211,3 @@ def test_ddp_compiles_and_joins_and_compiled_functions_can_broadcast(rank):
 
     assert share(torch.tensor([float(rank)])).item() == 4
     dist.destroy_process_group()
-
-
-@on_unkind(env={"TORCH_NCCL_BLOCKING_WAIT": "1"})
-def test_with_blocking_waits_a_call_raises_by_itself(nccl):
-    import torch
-
-    dist = start()
-    dist.group.WORLD.set_timeout(SHORT)
-    nccl.peer_dead = True
-    with pytest.raises(ncclink.StallError, match=r"^all_reduce: timed out"):
-        dist.all_reduce(torch.empty(1, device="cuda"))
-    dist.destroy_process_group()

@@ -34,7 +34,7 @@ def test_our_backend_overrides_every_call_that_torch_makes_on_it(nccl):
     import torch
     import torch.distributed as dist
 
-    from ncclink.torch._backend import NcclinkBackend
+    from ncclink.torch._backend._versions import NcclinkBackend
 
     (base,) = (cls for cls in NcclinkBackend.__mro__ if "_pybind11_conduit_v1_" in vars(cls))
     assert (base is not dist.ProcessGroup) == (torch.__version__ >= "2.16")

@@ -108,13 +108,17 @@ COSTS = {
     "_cuda_hasPrimaryContext": "[borrow]",
     "_device_types": "borrow group [backend]",
     "_get_backend": "borrow group batch [backend]",
-    "_world": "group lend [borrow] [backend]",
+    "_world": "group lend backend [borrow]",
     "_allgather_base": "[group]",
     "_reduce_scatter_base": "[group]",
     "_start_coalescing": "batch",
     "_end_coalescing": "batch",
     "_new_process_group_helper": "[backend]",
-    "p2p_op_list": "backend lend",
+    "p2p_op_list": "[backend] [lend]",
+    "batch_isend_irecv": "[backend] [lend]",
+    "_coalescing_manager": "[backend] [lend]",
+    "_pg_coalesce_state": "backend lend",
+    "_DistWrapper": "",
     "get_rank": "lend",
     "from_group": "lend",
     "_distributed_c10d": "lend [backend]",
@@ -307,20 +311,20 @@ def test_each_private_name_costs_only_its_own_feature():
 
 
 def private_attributes(path):
-    """Of anything but `self`."""
+    """Of anything but our own objects."""
     return {
         node.attr
         for node in ast.walk(ast.parse(Path(path).read_text()))
         if isinstance(node, ast.Attribute)
         and re.fullmatch(r"_[a-zA-Z]\w*", node.attr)
-        and getattr(node.value, "id", "") not in ("self", "sys")
+        and ast.unparse(node.value) not in ("self", "super()", "sys")
     }
 
 
 def test_private_parts_of_torch_are_used_in_compat_alone_and_each_is_listed():
     used = set().union(*map(private_attributes, COMPAT.glob("*.py")))
     assert "_get_backend" in used and used - {"_C", "_replace"} <= COSTS.keys()
-    for folder in (COMPAT.parent, COMPAT.parents[1] / "ops"):
+    for folder in (COMPAT.parent, COMPAT.parent / "_backend", COMPAT.parents[1] / "ops"):
         assert {path.name: private_attributes(path) for path in folder.glob("*.py")} == {
             path.name: set() for path in folder.glob("*.py")
         }

@@ -302,9 +302,39 @@ cdef int has_happened(void* event) except -1:
     return 1
 
 
-def is_event_done(size_t event) -> bool:
-    """Unlike torch's `query`, it cannot invalidate a capture that another thread is making."""
-    return bool(has_happened(<void*>event))
+@cython.no_gc
+@cython.final
+cdef class Event:
+    """The end of the work that `stream` holds now. Any thread may ask about it or drop it."""
+
+    cdef Device gpu
+    cdef void* event
+    cdef readonly bint is_captured  # it then never happens, and CUDA forbids asking
+
+    def __cinit__(self, Device gpu not None, size_t stream) -> None:
+        cdef void* previous = gpu.enter()
+        try:
+            self.gpu, self.event = gpu, gpu.take_event()
+            record(self.event, stream)
+            self.is_captured = is_capturing(stream)
+        finally:
+            gpu.leave(previous)
+
+    def __dealloc__(self) -> None:
+        if self.event != NULL:
+            self.gpu.return_event(self.event)
+
+    def is_done(self) -> bool:
+        """Unlike torch's `query`, it cannot invalidate a capture that another thread is making."""
+        return bool(has_happened(self.event))
+
+    def order(self, size_t then) -> None:
+        """Makes stream `then` wait for it."""
+        cdef void* previous = self.gpu.enter()
+        with nogil:
+            result = driver.wait_event(<void*>then, self.event, 0)
+        self.gpu.leave(previous)
+        check(result, "order two streams")
 
 
 cpdef bint is_capturing(size_t stream) except -1:

@@ -70,11 +70,6 @@ def refuse_inside_group(str caller) -> None:
         )
 
 
-def set_tag(int tag) -> None:
-    """For NCCLINK_CHECK, labels the open group's next transfers. NCCL itself has no tags."""
-    current_group().tag = tag
-
-
 cpdef size_t expose(Handle handle) except? 0:
     """The `ncclComm_t`, for code whose calls we cannot see, and which must come after ours."""
     handle.history.note_gap()

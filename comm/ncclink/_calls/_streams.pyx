@@ -88,12 +88,14 @@ cdef int choose_stream(
             call.stream = handle.work.named_pointer
         elif read_stream(caller, stream, handle.device, &call.stream):
             handle.work.named_pointer, handle.work.named = call.stream, stream
+        if call.on_stream and not handle.work.knows(call.stream):
+            learn_stream(handle, call.stream, stream)
+        if serves_backend:
+            return False
         if source_counts:
             hold = source_kind.must_hold(x, source, stream, call.stream)
         if target_counts:
             hold |= target_kind.must_hold(out, target, stream, call.stream)
-        if call.on_stream and not handle.work.knows(call.stream):
-            learn_stream(handle, call.stream, stream)
         # A library lets go of memory once its stream is done, but a graph can be replayed later.
         return hold or (call.on_stream and handle.gpu is not None and is_capturing(call.stream))
 

@@ -13,7 +13,7 @@ from .._bindings._library import nccl_called_by, require_same_nccl
 from .._calls._group import refuse_inside_group
 from .._communicator import open_handle
 from .._config._config import Config
-from ._backend import ours_behind
+from ._backend._versions import ours_behind
 from ._compat import groups, tensors
 
 

@@ -1,6 +1,5 @@
 """Makes our groups known to torch: as the "ncclink" backend, and one by one."""
 
-import itertools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,29 +8,20 @@ import torch
 import torch.distributed as dist
 
 from .._base._arguments import INT_MAX, integer
-from .._base._errors import UnsupportedError
 from .._bindings._devices import gpu_count
 from .._communicator import Communicator, open_handle
-from ._backend import NcclinkBackend, ours_behind
+from ._backend._lifetime import timing_out_as_torch
+from ._backend._versions import NcclinkBackend, ours_behind
 from ._compat import backends, tensors
-from ._lifetime import device_types, timing_out_as_torch
-
-_serial_numbers = itertools.count()
 
 
 def register_backend() -> None:
-    backends.register_backend(_create, device_types)
+    backends.register(_create, NcclinkBackend.listed_devices)
 
 
 def _create(request: Any, config: object) -> Any:
     """torch calls this for `init_process_group` and `new_group`, with their `pg_options`."""
-    named, device_id = backends.group_being_created(request)
-    is_alone = all(part.rpartition(":")[2] == backends.NAME for part in named.split(","))
-    if not is_alone and not backends.TAKES_BACKENDS:
-        raise UnsupportedError(
-            f"before torch 2.16, the ncclink backend cannot share a group with another "
-            f"({named!r}); use backend='ncclink', and new_group(backend='gloo') for CPU tensors"
-        )
+    device_id = NcclinkBackend.device_asked_for(request)
     with timing_out_as_torch():
         comm = Communicator.from_store(
             request.store,
@@ -41,8 +31,7 @@ def _create(request: Any, config: object) -> Any:
             device=_choose_device(request.group_rank) if device_id is None else device_id,
             timeout=request.timeout,
         )
-    backend = NcclinkBackend(comm, request.store, owns=True, config=config)
-    return backends.as_whole_group(request, backend, named) if is_alone else backend
+    return NcclinkBackend(comm, request.store, config).as_new_group(request)
 
 
 def _choose_device(rank: int) -> int:
@@ -71,5 +60,4 @@ def lend(comm: Communicator, ranks: Sequence[int] | None) -> Any:
                 f"{caller}: ranks={ranks} must list {comm.size} different ranks of the default "
                 f"group, with this process's ({own}) at position {comm.rank}"
             )
-    backend = NcclinkBackend(comm, None, owns=False)
-    return backends.lend(backend, f"ncclink_{next(_serial_numbers)}", ranks)
+    return NcclinkBackend(comm).as_lent_group(ranks)

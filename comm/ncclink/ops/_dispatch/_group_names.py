@@ -14,11 +14,11 @@ from torch.compiler import is_dynamo_compiling
 from ..._base._arguments import is_torch_non_member, show
 from ..._base._errors import ClosedError, Error, UnsupportedError
 from ..._communicator import Communicator, open_handle
-from ...torch._compat import backends, compiler, groups
+from ...torch._compat import compiler, groups, lent_groups
 from . import _native
 
 Group = Communicator | dist.ProcessGroup | str
-_OUR_GROUPS = (Communicator, backends.NamedGroup)
+_OUR_GROUPS = (Communicator, lent_groups.NamedGroup)
 
 _lock = threading.RLock()  # a collection can call `forget` while it is held
 _keys = itertools.count()

@@ -1,37 +1,40 @@
-"""A torch backend that runs on one of our communicators."""
+"""torch's collectives and transfers, each turned into requests to our communicator."""
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar, cast
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from .._base._waiting import Deadline
-from .._bindings import _nccl
-from .._bindings._tables import COLLECTIVES
-from .._calls import _launch
-from .._calls._group import set_tag
-from .._calls._premultiplied import premul_sum
-from .._calls._profiling import is_switched_on as is_profiling
-from .._communicator import Communicator
-from . import _exchanges
-from ._compat import backends, groups, profiler
+from ..._base._waiting import Deadline
+from ..._bindings import _nccl
+from ..._calls import _launch
+from ..._calls._premultiplied import premul_sum
+from ..._calls._profiling import is_switched_on as is_profiling
+from .._compat import frames, groups
+from ._launcher import Batch, Request
 from ._lifetime import Lifetime, refuse, timing_out_as_torch
-from ._work import Staging, Step, Work, is_plain
+from ._work import Work
 
 Tensor = torch.Tensor
 Tensors = Sequence[Tensor]
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-_CUDA = torch.device("cuda")
-_OPS = {int(getattr(dist.ReduceOp, theirs)): ours for ours, theirs in groups.REDUCE_OPS.items()}
+Lists = Sequence[Tensors]
+Started = Work | None
+_NO_EVENT = nullcontext()
+# A `ReduceOp` hashes as its kind, which is much cheaper than reading that.
+_OPS = {
+    hash(dist.ReduceOp(getattr(dist.ReduceOp, theirs))): ours
+    for ours, theirs in groups.REDUCE_OPS.items()
+}
 
 
-def _op(options: Any) -> Any:
-    if options is None:
+def _op(opts: Any) -> object:
+    if opts is None:
         return "sum"
-    theirs = options.reduceOp
-    if (ours := _OPS.get(int(theirs.op))) is not None:
+    theirs = opts.reduceOp
+    if (ours := _OPS.get(hash(theirs))) is not None:
         return ours
     if theirs.op.name != "PREMUL_SUM":
         cure = f"use PREMUL_SUM, or one of {', '.join(groups.REDUCE_OPS.values())}"
@@ -40,8 +43,8 @@ def _op(options: Any) -> Any:
     return premul_sum(factor.item() if isinstance(factor, Tensor) and factor.is_cpu else factor)
 
 
-def _root(options: Any) -> int:
-    return 0 if options is None else int(options.rootRank)
+def _root(opts: Any) -> int:
+    return 0 if opts is None else int(opts.rootRank)
 
 
 def _only(caller: str, items: Any) -> Any:
@@ -50,332 +53,196 @@ def _only(caller: str, items: Any) -> Any:
     return items[0]
 
 
-def _with_short_forms(method: _Method) -> _Method:
-    """torch also has forms such as `allreduce(tensor, op)`, which an override would hide.
-
-    They go to torch's own binding, which calls back with lists and options.
-    """
-
-    def choose_form(self: "NcclinkBackend", *arguments: Any, **keywords: Any) -> Any:
-        if keywords.keys() <= {"opts"} and all(
-            isinstance(each, list | tuple) or hasattr(each, "asyncOp") for each in arguments
-        ):
-            return method(self, *arguments, **keywords)
-        return getattr(backends.Base, method.__name__.lstrip("_"))(self, *arguments, **keywords)
-
-    return cast(_Method, choose_form)
+def _uneven_sizes(parts: Tensors) -> tuple[list[int], list[int]] | None:
+    sizes = [part.numel() for part in parts]
+    return None if len(set(sizes)) == 1 else (sizes, sizes)
 
 
-def ours_behind(group: object, device: torch.device = _CUDA) -> "NcclinkBackend | None":
-    if isinstance(group, dist.ProcessGroup):
-        group = groups.backend_on(group, device)
-    return group if isinstance(group, NcclinkBackend) else None
-
-
-class NcclinkBackend(Lifetime):
-    def __init__(self, comm: Communicator, store: Any, owns: bool, config: object = None) -> None:
-        super().__init__(comm, store, owns, config)
-        backends.pass_lazy_views(ours_behind)
-        self._batch: Work | None = None
-        self._exchange: backends.Exchange | None = None  # the `batch_isend_irecv` that it is for
-
-    # ---- Launching ----
-
-    @property
-    def supports_coalescing(self) -> bool:
-        """Not for `batch_isend_irecv`: after Ctrl-C, torch would swallow all later calls."""
-        return backends.running_exchange() is None
-
-    def _submit(
-        self, caller: str, step: Step, inputs: Tensors, outputs: Tensors, options: Any
-    ) -> Work:
-        self._launcher.open(caller)
-        if getattr(options, "config", None) is not None:
-            refuse("a config for one collective", "pass it as the group's pg_options")
-        if self._exchange is not None and not self._exchange.is_running():
-            self._batch = self._exchange = None  # it was interrupted
-        work = self._batch or Work(self._launcher, caller)
-        work.steps.append(step)
-        work.tensors += [*inputs, *outputs]
-        work.results += outputs
-        with profiler.profiled_as_work(caller, inputs or outputs, is_profiling()):
-            if self._batch is None:
-                self._launcher.launch(work, getattr(options, "asyncOp", True))
-        return work
-
-    def _submit_each(
-        self,
-        caller: str,
-        step: Callable[[Staging, Tensor, Any], object],
-        inputs: Tensors,
-        outputs: Any,
-        options: Any,
-    ) -> Work:
-        """One step for each pair of an input and its output, which may be a list."""
-        pairs = list(zip(inputs, outputs, strict=True))
-        flat = [part for out in outputs for part in ([out] if isinstance(out, Tensor) else out)]
-        _exchanges.all_apart(caller, flat)
-        return self._submit(
-            caller, lambda s: [step(s, *pair) for pair in pairs], inputs, flat, options
+def _part_sizes(name: str, x: Tensor, splits: Sequence[int], ranks: int) -> list[int]:
+    """How many elements each part of `x` has. With no `splits`, the parts are equal."""
+    rows = x.shape[0] if x.ndim else -1
+    lengths = list(splits) or [rows // ranks] * ranks
+    if len(lengths) != ranks or min(lengths) < 0 or sum(lengths) != rows:
+        raise ValueError(
+            f"all_to_all_single: {name} of shape {tuple(x.shape)} cannot be cut along axis 0 into "
+            f"{list(splits) or 'equal parts'} for {ranks} ranks; pass split sizes that add up to it"
         )
+    return [length * x.shape[1:].numel() for length in lengths]
+
+
+def _transfers(sends: Tensors, receives: Tensors) -> list[Request]:
+    """Each list has a tensor for every rank, or is empty."""
+    requests = [Request("send", x, None, rank=peer) for peer, x in enumerate(sends)]
+    return requests + [Request("recv", None, out, rank=peer) for peer, out in enumerate(receives)]
+
+
+class Collectives(Lifetime):
+    _open: tuple[Batch, frames.Block] | None = None  # the batch that collects calls, and its block
+    supports_coalescing = True
+
+    def _open_batch(self) -> Batch | None:
+        if self._open and not self._open[1].is_running():
+            self._open = None  # an exception has ended the block, which torch does not tell us
+        return self._open[0] if self._open else None
 
     def start_coalescing(self, _device: object = None) -> None:
-        self._batch, self._exchange = Work(self._launcher, "batch_isend_irecv"), None
+        if self._open_batch() is None:
+            self._open = Batch(self._launcher, "batch_isend_irecv"), frames.coalescing_block()
 
     def end_coalescing(self, _device: object = None) -> Work:
-        work = self._batch or Work(self._launcher, "batch_isend_irecv")
-        self._batch = self._exchange = None
-        if work.steps:
-            self._launcher.launch(work, True)
-        return work
+        batch, self._open = self._open_batch() or Batch(self._launcher, "batch_isend_irecv"), None
+        batch.start()
+        return Work(batch)
+
+    def _submit(self, caller: str, opts: Any, *requests: Request) -> Started:
+        if getattr(opts, "config", None) is not None:
+            refuse("a config for one collective", "pass it as the group's pg_options")
+        batch = self._open_batch() or Batch(self._launcher, caller)
+        shown = batch.add(requests)
+        with self.profiler_event(caller, shown) if is_profiling() else _NO_EVENT:
+            if self._open is None:
+                batch.start(getattr(opts, "asyncOp", True))
+        return self._work_for(batch)
+
+    def _work_for(self, batch: Batch) -> Started:
+        return Work(batch)
+
+    def _on_pairs(
+        self, name: str, opts: Any, inputs: Tensors, outputs: Tensors, op: Any
+    ) -> Started:
+        pairs = zip(inputs, outputs, strict=True)
+        return self._submit(name, opts, *[Request(name, x, out, op) for x, out in pairs])
 
     # ---- Collectives on single tensors ----
 
-    def _run(self, name: str, inputs: Tensors, outputs: Tensors, opts: Any) -> Work:
-        """The communicator's own collective on each pair."""
-        collective = COLLECTIVES[name]
-        keywords = {"root": _root(opts)} if collective.root else {}
-        keywords |= {"op": _op(opts)} if collective.reduces else {}
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Started:
+        x = _only("all_reduce", tensors)
+        return self._submit("all_reduce", opts, Request("all_reduce", x, x, _op(opts)))
 
-        def step(s: Staging, x: Tensor, out: Tensor) -> object:
-            if not (collective.cuts or collective.joins):
-                return getattr(s.comm, name)(s.target(x, True), **keywords)
-            # torch only asks that the number of elements can be cut.
-            source = s.source(x).view(-1) if collective.reduces else s.source(x)
-            return getattr(s.comm, name)(source, s.target(out), **keywords)
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Started:
+        x = _only("broadcast", tensors)
+        return self._submit("broadcast", opts, Request("broadcast", x, x, rank=_root(opts)))
 
-        return self._submit_each(name, step, inputs, outputs, opts)
+    def reduce(self, tensors: Tensors, opts: Any = None) -> Started:
+        x = _only("reduce", tensors)
+        return self._submit("reduce", opts, Request("reduce", x, x, _op(opts), _root(opts)))
 
-    def _is_simple(self, tensors: Tensors, opts: Any) -> bool:
-        """Whether it is one call on the current stream, with nothing to stage or to show."""
-        return (
-            not opts.asyncOp
-            and len(tensors) == 1
-            and self._batch is None
-            and not self._launcher.waits_block
-            and getattr(opts, "config", None) is None
-            and is_plain(tensors[0])
-            and not is_profiling()
-        )
+    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Started:
+        return self._submit("all_gather", opts, Request("all_gather", x, out))
 
-    def _in_place(self, name: str, tensors: Tensors, opts: Any) -> Work:
-        return self._run(name, only := [_only(name, tensors)], only, opts)
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Started:
+        return self._submit("reduce_scatter", opts, Request("reduce_scatter", x, out, _op(opts)))
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        return self._run("all_reduce", tensors, tensors, opts)
-
-    def allreduce(self, *arguments: Any, **keywords: Any) -> Any:
-        # `dist.all_reduce` drops the `Work` of a synchronous call, which costs more than the call.
-        if backends.is_called_by_all_reduce() and self._is_simple(*arguments):
-            tensors, opts = arguments
-            self._launcher.begin("all_reduce").all_reduce(tensors[0], op=_op(opts))
-            return None
-        return self._allreduce(*arguments, **keywords)
-
-    @_with_short_forms
-    def _allreduce(self, tensors: Any, opts: Any = None) -> Any:
-        return backends.readable_from_cpp(self._in_place("all_reduce", tensors, opts))
-
-    @_with_short_forms
-    def broadcast(self, tensors: Any, opts: Any = None) -> Work:
-        return self._in_place("broadcast", tensors, opts)
-
-    @_with_short_forms
-    def reduce(self, tensors: Any, opts: Any = None) -> Work:
-        return self._in_place("reduce", tensors, opts)
-
-    def all_gather_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
-        return self._run("all_gather", inputs, outputs, opts)
-
-    def all_gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
-        return self._run("all_gather", [x], [output], opts)
-
-    def reduce_scatter_single_coalesced(
-        self, outputs: Tensors, inputs: Tensors, opts: Any = None
-    ) -> Work:
-        return self._run("reduce_scatter", inputs, outputs, opts)
-
-    def reduce_scatter_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
-        return self._run("reduce_scatter", [x], [output], opts)
-
-    def gather_single(self, output: Tensor, x: Tensor, opts: Any = None) -> Work:
-        root = _root(opts)
-        outputs = [output] if root == self.rank() else []
-        return self._submit(
-            "gather",
-            lambda s: s.comm.gather(s.source(x), *map(s.target, outputs), root=root),
-            [x],
-            outputs,
-            opts,
-        )
+    def gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Started:
+        target = out if _root(opts) == self.rank() else None
+        return self._submit("gather", opts, Request("gather", x, target, rank=_root(opts)))
 
     def all_to_all_single(
-        self,
-        output: Tensor,
-        x: Tensor,
-        output_sizes: Sequence[int],
-        input_sizes: Sequence[int],
-        opts: Any = None,
-    ) -> Work:
-        if not output_sizes and not input_sizes:
-            return self._run("all_to_all", [x], [output], opts)
-        caller, size = "all_to_all_single", self.size()
-        sends = _exchanges.cut(caller, "input", x, input_sizes, size)
-        receives = _exchanges.cut(caller, "output", output, output_sizes, size)
-        return self._all_to_all(receives, sends, [output], opts)
+        self, out: Tensor, x: Tensor, out_splits: list[int], splits: list[int], opts: Any = None
+    ) -> Started:
+        sizes = None
+        if splits or out_splits:
+            sent = _part_sizes("input", x, splits, self.size())
+            sizes = sent, _part_sizes("output", out, out_splits, self.size())
+        return self._submit("all_to_all", opts, Request("all_to_all", x, out, sizes=sizes))
 
-    allreduce_sparse = allreduce  # which refuses it by name
-    # The names that these had up to torch 2.12.
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
-    gather_into_tensor = gather_single
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Started:
+        return self._on_pairs("all_reduce", opts, tensors, tensors, _op(opts))
+
+    def all_gather_single_coalesced(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Started:
+        return self._on_pairs("all_gather", opts, xs, outs, None)
+
+    def reduce_scatter_single_coalesced(
+        self, outs: Tensors, xs: Tensors, opts: Any = None
+    ) -> Started:
+        return self._on_pairs("reduce_scatter", opts, xs, outs, _op(opts))
 
     # ---- Collectives on lists ----
 
-    def _check_list(self, caller: str, listed: Tensors, own: Tensor) -> None:
-        _exchanges.one_for_each_rank(caller, listed, self.size())
-        _exchanges.same_size_and_type(caller, own, listed[self.rank()])
+    def _checked(self, caller: str, parts: Tensors, own: Tensor) -> list[Tensor]:
+        if len(parts) != self.size():
+            raise ValueError(
+                f"{caller}: the list has {len(parts)} tensors; pass one for each of the "
+                f"{self.size()} ranks"
+            )
+        size, types = parts[self.rank()].numel(), {part.dtype for part in parts}
+        if (size, types) != (own.numel(), {own.dtype}):
+            raise ValueError(
+                f"{caller}: the list has the types {types}, and {size} elements for this rank, but "
+                f"its own tensor has {own.numel()} of {own.dtype}; make them match"
+            )
+        return list(parts)
 
-    @_with_short_forms
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        for listed, x in zip(outputs, inputs, strict=True):
-            self._check_list("all_gather", listed, x)
-        return self._submit_each(
-            "all_gather",
-            lambda s, x, listed: _exchanges.all_gather(s, listed, x),
-            inputs,
-            outputs,
-            opts,
-        )
+    def _on_root(self, caller: str, lists: Lists, own: Tensor, opts: Any) -> Tensors:
+        is_root = _root(opts) == self.rank()
+        return self._checked(caller, _only(caller, lists), own) if is_root else []
 
-    def allgather_coalesced(
-        self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None
-    ) -> Work:
-        return self.allgather(list(zip(*outputs, strict=True)), inputs, opts)  # listed by rank
+    def allgather(self, lists: Lists, xs: Tensors, opts: Any = None) -> Started:
+        requests = [
+            Request(
+                "all_gather", x, self._checked("all_gather", outs, x), sizes=_uneven_sizes(outs)
+            )
+            for outs, x in zip(lists, xs, strict=True)
+        ]
+        return self._submit("all_gather", opts, *requests)
 
-    @_with_short_forms
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        output, listed = _only("reduce_scatter", outputs), _only("reduce_scatter", inputs)
-        op = _op(opts)
-        self._check_list("reduce_scatter", listed, output)
-        return self._submit(
-            "reduce_scatter",
-            lambda s: _exchanges.reduce_scatter(s, output, listed, op),
-            listed,
-            [output],
-            opts,
-        )
+    def allgather_coalesced(self, by_rank: Lists, xs: Tensors, opts: Any = None) -> Started:
+        return self.allgather(list(zip(*by_rank, strict=True)), xs, opts)
 
-    def _transfer(
-        self,
-        caller: str,
-        sends: dict[int, Tensor],
-        receives: dict[int, Tensor],
-        opts: Any,
-        results: Tensors = (),
-    ) -> Work:
-        _exchanges.all_apart(caller, list(receives.values()))
-        return self._submit(
-            caller,
-            lambda s: _exchanges.transfer(s, sends, receives),
-            list(sends.values()),
-            results or list(receives.values()),
-            opts,
-        )
+    def reduce_scatter(self, outs: Tensors, lists: Lists, opts: Any = None) -> Started:
+        name = "reduce_scatter"
+        out = _only(name, outs)
+        xs = self._checked(name, _only(name, lists), out)
+        return self._submit(name, opts, Request(name, xs, out, _op(opts), sizes=_uneven_sizes(xs)))
 
-    def _roots_list(
-        self, caller: str, lists: Sequence[Tensors], own: Tensor, root: int
-    ) -> dict[int, Tensor]:
-        if root != self.rank():
-            return {}
-        listed = _only(caller, lists)
-        self._check_list(caller, listed, own)
-        return dict(enumerate(listed))
+    def gather(self, lists: Lists, xs: Tensors, opts: Any = None) -> Started:
+        x = _only("gather", xs)
+        receives = _transfers([], self._on_root("gather", lists, x, opts))
+        return self._submit("gather", opts, Request("send", x, None, rank=_root(opts)), *receives)
 
-    @_with_short_forms
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
-        x, root = _only("gather", inputs), _root(opts)
-        return self._transfer(
-            "gather", {root: x}, self._roots_list("gather", outputs, x, root), opts
-        )
+    def scatter(self, outs: Tensors, lists: Lists, opts: Any = None) -> Started:
+        out = _only("scatter", outs)
+        sends = _transfers(self._on_root("scatter", lists, out, opts), [])
+        return self._submit("scatter", opts, *sends, Request("recv", None, out, rank=_root(opts)))
 
-    @_with_short_forms
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any = None) -> Work:
-        output, root = _only("scatter", outputs), _root(opts)
-        return self._transfer(
-            "scatter", self._roots_list("scatter", inputs, output, root), {root: output}, opts
-        )
+    def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Started:
+        own = xs[self.rank()] if len(xs) == self.size() else torch.empty(0)
+        lists = [self._checked("all_to_all", each, own) for each in (xs, outs)]
+        return self._submit("all_to_all", opts, *_transfers(*lists))
 
-    def _all_to_all(self, outputs: Tensors, inputs: Tensors, results: Tensors, opts: Any) -> Work:
-        _exchanges.one_for_each_rank("all_to_all", inputs, self.size())
-        self._check_list("all_to_all", outputs, inputs[self.rank()])
-        return self._transfer(
-            "all_to_all", dict(enumerate(inputs)), dict(enumerate(outputs)), opts, results
-        )
+    # ---- Transfers and the barrier ----
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
-        return self._all_to_all(outputs, inputs, outputs, opts)
+    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Started:
+        request = Request("send", _only("send", tensors), None, rank=peer, tag=tag)
+        return self._submit("send", None, request)
 
-    # ---- Point to point ----
+    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Started:
+        request = Request("recv", None, _only("recv", tensors), rank=peer, tag=tag)
+        return self._submit("recv", None, request)
 
-    def _point_to_point(self, name: str, tensors: Tensors, peer: int, tag: int) -> Work | None:
-        def step(s: Staging) -> None:
-            set_tag(tag)
-            _exchanges.transfer(s, *(({peer: x}, {}) if name == "send" else ({}, {peer: x})))
-            set_tag(0)
-
-        try:
-            x = _only(name, tensors)
-            if self._batch is None or (self._exchange and not self._exchange.is_running()):
-                self._batch = self._exchange = None
-                if exchange := backends.running_exchange():
-                    self._batch, self._exchange = Work(self._launcher, exchange.caller), exchange
-            work = self._submit(name, step, *(([x], []) if name == "send" else ([], [x])), None)
-        except BaseException:
-            self._batch = self._exchange = None  # torch will not end it now
-            collecting = backends.groups_being_coalesced()
-            for group in [group for group in collecting if ours_behind(group) is self]:
-                del collecting[group]
-            raise
-        if self._exchange is None:
-            return work
-        if len(work.steps) == self._exchange.length:
-            return self.end_coalescing()
-        return None if backends.TAKES_BACKENDS else work  # NCCL's backend gives one for all
-
-    def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
-        return self._point_to_point("send", tensors, peer, tag)
-
-    def recv(self, tensors: Tensors, peer: int, tag: int = 0) -> Work | None:
-        return self._point_to_point("recv", tensors, peer, tag)
-
-    def barrier(self, opts: Any = None) -> Work:
-        handle, given = self._launcher.handle, getattr(opts, "timeout", None)
-        is_given = given is not None and given.total_seconds() > 0
+    def barrier(self, opts: Any = None) -> Started:
+        launcher, given = self._launcher, getattr(opts, "timeout", None)
+        handle, is_given = launcher.handle, given is not None and given.total_seconds() > 0
         deadline = Deadline("barrier", given if is_given else None, handle.timeout)
         if is_given:
             handle.excused_until = time.monotonic() + deadline.seconds
-        if _nccl.is_host() or not getattr(opts, "asyncOp", False):
-            self._launcher.begin("barrier")
-            stream = None if _nccl.is_host() else torch.cuda.current_stream(handle.device)
-            with profiler.profiled_as_work("barrier", [], is_profiling()), timing_out_as_torch():
+        if getattr(opts, "asyncOp", False) and not _nccl.is_host():
+            byte = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", handle.device))
+            work = self._submit("barrier", opts, Request("barrier", byte, None))
+            if work is not None:
+                work.host_timeout = deadline.seconds
+            return work
+        launcher.begin("barrier")
+        stream = None if _nccl.is_host() else torch.cuda.current_stream(handle.device)
+        event = self.profiler_event("barrier", []) if is_profiling() else _NO_EVENT
+        try:
+            with event, timing_out_as_torch():
                 _launch.barrier(handle, stream, deadline)
-            handle.excused_until = 0
-            return Work(self._launcher, "barrier")
-        byte = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", handle.device))
-
-        def step(_s: Staging) -> None:
-            stream = torch.cuda.current_stream(handle.device).cuda_stream
-            _launch.start_barrier(handle, byte.data_ptr(), stream)
-
-        work = self._submit("barrier", step, [byte], [], opts)
-        work.host_timeout = deadline.seconds
-        return work
-
-    # ---- What NCCL, or this backend, cannot do ----
+        except Exception as error:
+            launcher.after_failure(error)
+            raise
+        handle.excused_until = 0
+        return Work(Batch(launcher, "barrier"))
 
     def recv_anysource(self, *_arguments: object) -> NoReturn:
         refuse("recv from any source", "pass src")
@@ -383,4 +250,9 @@ class NcclinkBackend(Lifetime):
     def monitored_barrier(self, *_arguments: object, **_keywords: object) -> NoReturn:
         refuse("monitored_barrier", "use barrier(timeout=), whose error names the missing ranks")
 
+    allreduce_sparse = allreduce  # which refuses it by name
+    # Other names that torch has, or had, for these.
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base, gather_into_tensor = all_to_all_single, gather_single
     recvAnysource = recv_anysource

@@ -1,23 +1,22 @@
-"""What a backend does apart from moving data: its options, children, timeout and end."""
+"""What a backend does apart from moving data: its options, its timeout and its end."""
 
 import contextlib
 import datetime
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
-from .._base._errors import Error, StallError, UnsupportedError
-from .._base._waiting import Deadline
-from .._bindings import _nccl
-from .._communicator import Communicator
-from .._watch import _watchdog
-from ._compat import backends, groups
-from ._work import Launcher
+from ..._base._errors import Error, StallError, UnsupportedError
+from ..._base._waiting import Deadline
+from ..._bindings import _nccl
+from ..._communicator import Communicator
+from ..._watch import _watchdog
+from .._compat import backends, coalescing
+from ._launcher import Launcher
 
-_SHRINK_ABORT = 1
 _NO_HANDLING, _TEAR_DOWN, _CLEAN_UP_ONLY, _SKIP_CLEAN_UP = "0123"
 
 
@@ -31,7 +30,7 @@ def device_types() -> list[str]:
 
 @contextlib.contextmanager
 def timing_out_as_torch() -> Iterator[None]:
-    """Programs catch torch's timeouts as RuntimeError."""
+    """Programs catch torch's timeouts as RuntimeError, which a plain TimeoutError is not."""
     try:
         yield
     except TimeoutError as error:
@@ -41,7 +40,7 @@ def timing_out_as_torch() -> Iterator[None]:
 
 
 def _end_after_stall(launcher: "weakref.ref[Launcher]", mode: str) -> None:
-    """What torch's own watchdog does."""
+    """Aborts the communicator, the process or both, as torch's watchdog does in that mode."""
     if (held := launcher()) is None or held.comm is None:
         return
     if mode in (_TEAR_DOWN, _CLEAN_UP_ONLY):
@@ -55,13 +54,15 @@ def _end_after_stall(launcher: "weakref.ref[Launcher]", mode: str) -> None:
         os.abort()
 
 
-class Lifetime(backends.Backend):
+class Lifetime(backends.Overrides):
     device_types = staticmethod(device_types)
 
-    def __init__(self, comm: Communicator, store: Any, owns: bool, config: object = None) -> None:
+    def __init__(self, comm: Communicator, store: Any = None, config: object = None) -> None:
+        """A group that has met in a `store` owns its communicator. Any other was lent it."""
         super().__init__(comm.rank, comm.size)
-        self.store, self._owns, self._config = store, owns, config
-        self._launcher = Launcher(comm, getattr(config, "is_high_priority_stream", False))
+        self.store, self._config, owns = store, config, store is not None
+        self._launcher = Launcher(comm, owns, getattr(config, "is_high_priority_stream", False))
+        coalescing.forget_abandoned_blocks()
         mode = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", _SKIP_CLEAN_UP).strip()
         if owns and mode != _NO_HANDLING and not self._launcher.waits_block:
             handle = self._launcher.handle
@@ -88,7 +89,9 @@ class Lifetime(backends.Backend):
         _watchdog.watch(self._launcher.handle)
 
     def shutdown(self) -> None:
-        if (comm := self._end_loan()) is not None:
+        if self._launcher.has_reported_error:
+            self.abort()
+        elif (comm := self._end_loan()) is not None:
             with timing_out_as_torch():
                 comm.__exit__(None, None, None)  # closes it, or aborts where that is not possible
 
@@ -99,43 +102,10 @@ class Lifetime(backends.Backend):
     def _end_loan(self) -> Communicator | None:
         """Returns the communicator if this group has to end it."""
         comm, self._launcher.comm = self._launcher.comm, None
-        backends.prepare_for_removal(self)
-        return comm if self._owns else None
-
-    @property
-    def supports_splitting(self) -> bool:
-        return backends.TAKES_BACKENDS and self.store is not None
-
-    supports_shrinking = supports_splitting
-
-    def split(self, store: Any, ranks: Sequence[int], options: Any) -> Self | None:
-        """The members meet in the store, so the other ranks need take no part."""
-        parent = self.communicator("split_group")
-        if self.store is None:
-            self.split_group()
-        if parent.rank not in ranks:
-            return None
-        config = options if groups.config_address(options) is not None else self._config
-        with timing_out_as_torch():
-            child = Communicator.from_store(
-                store,
-                len(ranks),
-                list(ranks).index(parent.rank),
-                config=config,
-                device=parent.device,
-                timeout=backends.timeout_in(options),
-            )
-        return type(self)(child, store, True, config)
+        return comm if self._launcher.owns else None
 
     def perform_nocolor_split(self, _device: object) -> None:
         """torch calls this on the ranks that a `new_group` leaves out."""
-
-    def shrink(self, excluded: Sequence[int], flags: int = 0, options: Any = None) -> Self:
-        if (comm := self._launcher.comm) is None:  # it may have failed, which `open` would refuse
-            comm = self.communicator("shrink_group")
-        with timing_out_as_torch():
-            child = comm.shrink(excluded, abort=bool(flags & _SHRINK_ABORT), config=options)
-        return type(self)(child, self.store, True, self._config if options is None else options)
 
     def split_group(self, *_arguments: object, **_keywords: object) -> NoReturn:
         refuse("split_group here", "use new_group, or as_process_group(comm.split(color))")

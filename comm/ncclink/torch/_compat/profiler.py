@@ -8,7 +8,6 @@ import torch
 
 from ..._base._waiting import start_thread
 from . import if_present
-from .backends import TAKES_BACKENDS
 
 _C: Any = torch._C
 
@@ -27,29 +26,21 @@ def profiled(name: str, arrays: Sequence[object]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _ended_elsewhere(name: str, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    autograd = _C._autograd
-    record = autograd._record_function_with_args_enter(f"ncclink:{name}", *tensors)
+def profiled_as_async(name: str, tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """torch's backends mark their events as asynchronous, and its tests demand that of ours.
+
+    Python can only do so by ending the event on another thread. That would charge later kernels to
+    it, so it is done only in a program that does not use CUDA.
+    """
+    enter = if_present(lambda: _C._autograd._record_function_with_args_enter)
+    end = if_present(lambda: _C._autograd._record_function_with_args_exit)
+    if torch.cuda.is_initialized() or not (enter and end):
+        with profiled(name, tensors):
+            yield
+        return
+    record = enter(f"ncclink:{name}", *tensors)
     try:
         yield
     finally:
-        if thread := start_thread(lambda: autograd._record_function_with_args_exit(record)):
+        if thread := start_thread(lambda: end(record)):
             thread.join()
-
-
-def profiled_as_work(
-    name: str, tensors: Sequence[torch.Tensor], is_on: bool
-) -> contextlib.AbstractContextManager[None]:
-    """torch's backends mark their events as asynchronous. Python can only do so by ending one on
-    another thread, which would also charge later kernels to it, and which an older torch loses.
-    """
-    if not is_on:
-        return contextlib.nullcontext()
-    can_mark = TAKES_BACKENDS and if_present(
-        lambda: (
-            _C._autograd._record_function_with_args_enter
-            and _C._autograd._record_function_with_args_exit
-        )
-    )
-    is_marked = can_mark and not torch.cuda.is_initialized()
-    return _ended_elsewhere(name, tensors) if is_marked else profiled(name, tensors)

@@ -1,0 +1,1 @@
+"""The "ncclink" backend of torch.distributed."""

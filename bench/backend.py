@@ -3,7 +3,7 @@
 from bench.calls import run_on_null_nccl, time_statements
 from bench.report import Row, Samples, compare
 
-CALLS = 1_000
+CALLS = 300
 COLLECTIVES = {
     "all_reduce": "dist.all_reduce(t, group={}",
     "broadcast": "dist.broadcast(t, 0, group={}",

@@ -138,6 +138,7 @@ def test_neither_a_wait_nor_the_end_of_a_graph_moves_a_backward_op(comm, engine)
 @on_ranks(2, (HOST,), env=NO_CACHES)
 def test_an_overlapped_op_does_not_overtake_a_users_own(comm):
     import torch
+    from torch.utils.checkpoint import checkpoint
 
     from ncclink import ops
 
@@ -161,16 +162,45 @@ def test_an_overlapped_op_does_not_overtake_a_users_own(comm):
             a, b = (torch.ones(1, requires_grad=True) for _ in range(2))
             run(a, b, own).backward()
             assert (a.grad.item(), b.grad.item()) == (1, 100)
+    for own in (
+        lambda x: checkpoint(lambda x: mean(x, comm), x, use_reentrant=True),
+        lambda x: checkpoint(lambda x: x * mean(x.detach(), comm), x, use_reentrant=False),
+    ):
+        a, b = (torch.ones(1, requires_grad=True) for _ in range(2))
+        (3 * block(a, b, own)).backward()
+        assert (a.grad.item(), b.grad.item()) == (3, 300)
 
 
-@on_ranks(2, (GPU_TORCH,))
-def test_a_loss_that_passes_through_the_cpu_keeps_the_order(comm):
+@on_ranks(2, (HOST,))
+def test_a_pass_that_a_hook_runs_leaves_the_outer_one_in_order(comm):
     import torch
 
     from ncclink import ops
 
+    def inner_pass(_grad):
+        hook.remove()
+        torch.autograd.grad((first + second).sum(), (a, b), retain_graph=True)
+
+    a, b = (torch.ones(1, requires_grad=True) for _ in range(2))
+    unrelated_work(a, 10)
+    first = ops.all_reduce(a, comm)
+    second = (on_a_new_thread if comm.rank else directly)(ops.all_reduce, b, comm)
+    hook = (total := first + 100 * second).register_hook(inner_pass)
+    total.backward()
+    assert (a.grad.item(), b.grad.item()) == (2, 200)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@on_ranks(2, (GPU_TORCH,))
+def test_a_loss_that_passes_through_the_cpu_keeps_the_order(comm, checkpointed):
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    from ncclink import ops
+
+    run = functools.partial(checkpoint, use_reentrant=True) if checkpointed else directly
     a, b = (torch.ones(2, device="cuda", requires_grad=True) for _ in range(2))
-    first, second = ops.all_reduce(a, comm), ops.all_reduce(b, comm)
+    first, second = run(ops.all_reduce, a, comm), run(ops.all_reduce, b, comm)
     second = second.cpu().sin().mul(0).cuda() + second if comm.rank else second
     (first + 100 * second).sum().backward()
     assert (a.grad.tolist(), b.grad.tolist()) == ([2, 2], [200, 200])

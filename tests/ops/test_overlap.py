@@ -124,7 +124,9 @@ def test_an_edit_of_a_pending_result_is_kept(comm):
 
     def edited(x, dim):
         pending = ops.all_gather(x, comm, dim, sizes=[1, 2], async_op=True)
-        pending.mul_(5)
+        pending.mul_(2.5)
+        same = pending
+        same *= 2
         return ops.wait(pending)
 
     weights = torch.arange(6.0).view(2, 3)

@@ -87,6 +87,10 @@ def test_only_the_ops_on_the_way_to_the_wanted_gradients_communicate(comm):
         for ask in (torch.autograd.grad, torch.autograd.backward):
             torch.testing.assert_close(got := step(mixed, wanted, ask), step(block, wanted, ask))
             assert got[1] == calls
+    alone = torch.compile(lambda x: ops.all_reduce(x, comm), backend="aot_eager")
+    y, before = alone(torch.ones(2, requires_grad=True)), comm.history()[-1].number
+    y.sum().backward(inputs=[y])
+    assert y.grad.tolist() == [1, 1] and comm.history()[-1].number == before
 
 
 @on_ranks(2, (HOST,), env=NO_CACHES)

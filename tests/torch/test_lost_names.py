@@ -42,7 +42,6 @@ COSTS = {
     "_dispatch_keys": "",
     "_dispatch_tls_local_include_set": "",
     "_execution_engine": "threads",
-    "_is_tracing": "",
     "_symbolic_trace": "",
     "_top_saved_tensors_default_hooks": "",
     "_backward_cls": "",

@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from .._base._arguments import show
 from .._communicator import Communicator
 from ..torch._compat import compiler, dispatcher
-from ._autograd._order import Turn
+from ._autograd._order import Turn, note_op
 from ._compiler import _twins
 from ._dispatch import _group_names, _native
 
@@ -83,6 +83,11 @@ def _schemas(signature: inspect.Signature) -> tuple[str, str]:
     return f"({arguments}) -> {results}", f"(Tensor _token, {arguments}) -> {with_token}"
 
 
+def _tensor_on_gpu(values: Sequence[Any]) -> object:
+    flat = (x for each in values for x in (each if isinstance(each, list | tuple) else [each]))
+    return next((x for x in flat if getattr(x, "is_cuda", False)), None)
+
+
 class CustomOp:
     """Calls the op. Its body, fake kernel and `setup_context` all get the real groups."""
 
@@ -144,6 +149,7 @@ class CustomOp:
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             bound = self._unbox(args, kwargs)
+            note_op(_tensor_on_gpu(args))
             return function(*bound.args, **bound.kwargs)
 
         with_token = functools.cache(lambda: _twins.twin_kernel(self._op, kernel))  # no op yet
@@ -171,8 +177,7 @@ class CustomOp:
         """As `torch.library.register_autograd`. `backward` must communicate through ops."""
 
         def set_up(ctx: Any, inputs: Any, output: Any, keyword_only_inputs: Any) -> None:
-            is_on_gpu = any(getattr(each, "is_cuda", False) for each in inputs)
-            ctx.ncclink_turn = Turn(None, is_on_gpu)
+            ctx.ncclink_turn = Turn(None, _tensor_on_gpu(inputs) is not None)
             ctx.ncclink_turn.belongs_to(ctx)
             if setup_context is not None:
                 bound = self._unbox(inputs, keyword_only_inputs)

@@ -24,9 +24,7 @@ def _resolved(value: Any) -> Any:
 
 def _refuse_to_hide_a_gradient() -> None:
     """A compiler cannot tell a `Function` from any other block that records no gradient."""
-    if is_dynamo_compiling() or (
-        derivatives.is_in_a_function() and not torch.is_inference_mode_enabled()
-    ):
+    if is_dynamo_compiling() or derivatives.is_in_a_function():
         raise UnsupportedError(
             "wait: autograd cannot see a pending result that is passed to an autograd.Function, "
             "or in compiled code to a no_grad block; call ops.wait before that"
@@ -80,8 +78,9 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 
 _BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor"]
-_OTHERS = "eq ne lt le gt ge neg abs invert getitem len iter bool int float array"
-for _name in (*_BINARY, *(f"r{each}" for each in _BINARY), *_OTHERS.split()):
+_OTHERS = "eq ne lt le gt ge neg abs invert getitem setitem len iter bool int float array"
+_IN_PLACE = [f"i{each}" for each in _BINARY if each != "matmul"]
+for _name in (*_BINARY, *(f"r{each}" for each in _BINARY), *_IN_PLACE, *_OTHERS.split()):
     setattr(Pending, f"__{_name}__", _forwarded(f"__{_name}__"))
 
 

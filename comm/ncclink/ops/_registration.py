@@ -28,12 +28,13 @@ def _add_kernel(
 
     `first` is the number of tokens that come before the op's own arguments.
     """
-    key = "Autograd" if record or first else "BackendSelect"  # which a call with no tensor reaches
+    # A plain barrier has no tensor, so the dispatcher never takes it to the key Autograd.
+    key = "Autograd" if record or first else "BackendSelect"
 
     @dispatcher.hide_from_dynamo
     def kernel(keys: object, *values: Any) -> Any:
         x, others = (values[first], values[first + 1 :]) if record else (None, values[first:])
-        note_op()
+        note_op(x)
         _native.forget_failure()
         try:
             result = dispatcher.redispatch(op, key, keys, values)

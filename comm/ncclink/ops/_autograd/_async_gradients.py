@@ -55,7 +55,7 @@ def record_start(name: str, x: Tensor, ticket: Tensor, packed: Sequence[Any]) ->
 def record_wait(ticket: Tensor, y: Tensor, rest: Sequence[Any]) -> Tensor:
     _, shape, *packed = rest
     (operator, others), dim = unpack(*packed), waits_dim(*packed)
-    # For a second derivative, the wait for a held op has the turn, since it issued the op.
+    # A held op starts only at its wait. A second derivative must order it by that moment.
     own = Turn(others[0], y.is_cuda) if getattr(_per_thread, "wait_issues", False) else None
     of_start: Any = getattr(ticket.grad_fn, "turn", None)  # None if that is in another graph
     may_go_ahead = of_start is not None and not of_start.is_followed_by_hidden_op()

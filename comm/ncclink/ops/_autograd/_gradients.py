@@ -25,7 +25,7 @@ _MIRRORED = {"dst": "src", "src": "dst", "send_sizes": "recv_sizes", "recv_sizes
 def call(operator: Operator, x: Tensor, others: Others) -> Tensor:
     if is_dynamo_compiling():
         return cast(Tensor, operator.op(x, *others))
-    note_op()
+    note_op(x)
     return _direct.call(operator, x, others, record)
 
 

@@ -46,10 +46,11 @@ def _op_forward(ctx: Any, _x: Any, tuple facts not None) -> Any:
 def _op_backward(ctx: Any, grad: Any, anchors: Any) -> Any:
     if grad is None:
         grad = derivatives.zeros_like_output(ctx)
-    if anchors is not None:  # the sum is then a batch if the peers' is, with the same ops behind it
+    if anchors is not None:  # under `vmap`, this makes the gradient a batch on every rank
         grad = anchored(grad, anchors)
     if is_grad_enabled() or (ctx.again is not None and derivatives.has_tangents()):
         (anchor,) = ctx.saved_tensors
+        # A later pass may arrive through the anchor alone, so that way needs a second node too.
         if ctx.again is None and anchor.grad_fn is not None and not derivatives.is_transformed():
             node, anchor = anchor.grad_fn, apply_result(anchor, ((anchor.detach(),), ctx.turn))[0]
             backward_passes.run_just_before(anchor.grad_fn, node)
@@ -96,7 +97,11 @@ cdef object add_nodes(x, y, like, transpose, again, turn):
 def link(
     x: Tensor, y: Tensor, like: Tensor, transpose: Linear, again: Linear, turn: Turn | None
 ) -> Tensor:
-    """Makes `y` a function of `x`, namely `again`. Backward runs on the device of `like`."""
+    """Records that `y` came from `x`. Backward runs on the device of `like`.
+
+    `transpose` gives the gradient. `again` applies the op to a tangent, and the nodes get None for
+    it unless forward mode or a transform is on.
+    """
     if derivatives.is_transformed():
         with derivatives.single_level() if derivatives.is_in_transform() else nullcontext():
             return add_nodes(x, y, like, transpose, again, turn)

@@ -17,14 +17,21 @@ from .._dispatch import _group_names
 
 cdef void* latest = NULL  # the live turns form a list, which does not keep them alive
 cdef object current_pass = backward_passes.current_pass
-cdef object is_in_a_function = derivatives.is_in_a_function
 cdef long long count = 0, hidden_ops = 0
+cdef enum:
+    REMEMBERED_PASSES = 16  # a hook can run more passes through a graph while one is under way
 
 
-def note_op() -> None:
-    """An op inside a user's `autograd.Function` has no turn, yet that backward may communicate."""
+def note_op(x: object) -> None:
+    """Notes an op that has no turn, but for which backward may communicate all the same.
+
+    That is so inside a user's `autograd.Function`, and inside a checkpoint, which may repeat it.
+    """
     global hidden_ops
-    hidden_ops += is_in_a_function()
+    if derivatives.is_in_function_or_checkpoint():
+        hidden_ops += 1
+        if getattr(x, "is_cuda", False):
+            backward_passes.stay_on_calling_thread()
 
 
 @cython.final
@@ -33,8 +40,8 @@ cdef class Turn:
 
     cdef void* earlier
     cdef void* later
-    cdef long long number, taken_in  # the second is the latest backward pass that issued the op
-    cdef long long hidden_before
+    cdef long long number, hidden_before
+    cdef list taken_in  # the latest backward passes that have issued the op
     cdef object node, channel, group
 
     def __init__(self, group: str | None, bint is_on_gpu) -> None:
@@ -45,7 +52,7 @@ cdef class Turn:
         if is_on_gpu:
             backward_passes.stay_on_calling_thread()
         count += 1
-        self.number, self.taken_in, self.earlier = count, -1, latest
+        self.number, self.taken_in, self.earlier = count, [], latest
         self.hidden_before = hidden_ops
         if latest != NULL:
             (<Turn>latest).later = <void*>self
@@ -71,12 +78,14 @@ cdef class Turn:
             return True
         return self.channel == other.channel or self.channel[0] != other.channel[0]
 
-    cdef bint is_held_up(self, long long this_pass, bint by_any_group) except -1:
+    cdef bint is_held_up(self, this_pass, bint by_any_group) except -1:
         cdef Turn other = self
-        while other.later != NULL and self.taken_in < this_pass:
+        if this_pass < 0 or this_pass in self.taken_in:
+            return False
+        while other.later != NULL:
             other = <Turn>other.later
-            if other.taken_in >= this_pass:
-                if other.channel is None or other.channel is self.channel:
+            if this_pass in other.taken_in:
+                if other.channel is None or other.channel == self.channel:
                     break  # that op has checked all those after it
             elif other.node is not None and (by_any_group or self.may_share_communicator(other)):
                 if backward_passes.will_run(other.node()):
@@ -90,21 +99,17 @@ cdef class Turn:
 
     def take_ahead(self) -> bool:
         """Takes the turn before the op's node runs, if that changes no order at all."""
-        cdef long long this_pass = current_pass()
-        if this_pass < 0 or self.is_held_up(this_pass, True):
-            return False
-        self.taken_in = this_pass
-        return True
+        return current_pass() >= 0 and not self.is_held_up(current_pass(), True) and self.take()
 
     def take(self) -> bool:
-        """Returns False if this pass has taken it ahead."""
-        cdef long long this_pass = current_pass()
+        """Returns False if this pass has taken it already."""
+        if (this_pass := current_pass()) >= 0 and this_pass in self.taken_in:
+            return False
         if self.is_held_up(this_pass, False):
             raise Error(
                 "backward has reached an op before one that started later, so ranks could swap "
-                "gradients. Keep compiled code and the code that uses its results on one thread, "
-                "and call torch.autograd.set_multithreading_enabled(False) on the thread that "
-                "runs backward"
+                "gradients; run compiled code, custom ops and all that follows them, backward "
+                "included, on one thread"
             )
-        was_taken, self.taken_in = self.taken_in == this_pass >= 0, max(self.taken_in, this_pass)
-        return not was_taken
+        self.taken_in = [this_pass] + self.taken_in[:REMEMBERED_PASSES]
+        return True

@@ -87,7 +87,6 @@ def keep_order(op: Any, twin: Any, library: torch.library.Library | None) -> Non
 
     for target, rule in ((op, for_op), (twin, for_twin)):
         compiler.prepare_for_tracing(target, rule, library)
-        real_tracing.keep_silent(target, library)
 
 
 def twin_gradient(

@@ -2,8 +2,8 @@
 
 Eager code never reaches such an op, whereas a compiled graph runs all of its backward, on zeros.
 So the graph's first token comes from `_watch`, which notes the gradients that the graph later gets,
-and gives the graph its turn in backward. A backward op that may be unused takes its token from
-`_gate`. A closed gate marks the token, and a twin then gives zeros without communicating.
+and gives the graph its turn in backward. Each backward op takes its token from `_gate`.
+A closed gate marks the token, and a twin then gives zeros without communicating.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,14 +29,18 @@ def is_marked(token: Tensor) -> bool:
 @dispatcher.hide_from_dynamo
 def _watch(device: torch.device | None = None) -> Tensor:
     node, token = frames.compiled_node(), new_token(device=device)
-    (turn := Turn(None, token.is_cuda)).belongs_to(node)
-    joint_graphs.watch_gradients(node, turn.take)
+    node.ncclink_turn = Turn(None, token.is_cuda)
+    node.ncclink_turn.belongs_to(node)
+    joint_graphs.watch_gradients(node)
     return token
 
 
 @dispatcher.hide_from_dynamo
 def _gate(_token: Tensor, outputs: list[bool], inputs: Sequence[bool] = ()) -> Tensor:
-    return new_token(not joint_graphs.is_needed(outputs, inputs))
+    if (node := joint_graphs.running_graph()) is None:
+        return new_token()
+    node.ncclink_turn.take()
+    return new_token(not joint_graphs.is_needed(node, outputs, inputs))
 
 
 def _operator(kernel: Callable[..., Tensor]) -> Any:
@@ -70,9 +74,6 @@ def gated(tracer: Any, proceed: Callable[..., Tensor], token: Tensor) -> Tensor:
         {"device": first.kwargs["device"]},
     )
     compiler.pin_latest_call(tracer, first.target, False)
-    outputs, inputs = ends
-    if all(outputs + inputs):
-        return token
-    token = proceed(gate, token, outputs, inputs)
+    token = proceed(gate, token, *ends)
     compiler.pin_latest_call(tracer, gate, True)
     return token

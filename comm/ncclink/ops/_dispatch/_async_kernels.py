@@ -78,7 +78,8 @@ def start(x: Tensor, *packed: Any, is_held: bool = False) -> Tensor:
             running.end = side.record_event()
     else:
         running.tensors.append(_direct.call(operator, x, others))
-    if backward_passes.current_pass() >= 0:  # autograd may replace a gradient by a copy of it
+    # Autograd may copy this ticket and drop it, which must not count as abandoning the op.
+    if backward_passes.current_pass() >= 0:
         backward_passes.call_at_end([ticket].clear)
     return ticket
 

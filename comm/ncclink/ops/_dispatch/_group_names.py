@@ -40,7 +40,8 @@ class Entry:
         self.group: Callable[[], Any] = weakref.ref(group)
         self._finalizer = weakref.finalize(group, self.forget)  # which never runs during exit
         self._finalizer.atexit = False
-        # `channel` tells two groups of one kind apart. One of each kind may share a communicator.
+        # Two groups of one kind use the same NCCL communicator only if their channels are equal. A
+        # communicator and a process group always might, since either can be made from the other.
         if isinstance(group, Communicator):
             self.size, self.rank = group.size, group.rank
             self.channel = "communicator", group.unsafe_get_ptr()

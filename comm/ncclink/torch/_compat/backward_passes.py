@@ -70,7 +70,8 @@ _renumbered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary
 @dispatcher.hide_from_dynamo
 @needed_for(_THREADS)
 def run_last(node: Any, place: int, highest_place: int) -> None:
-    """Lets `node`, which is not ready yet, run only once no other is, bar those of a higher place.
+    """Makes `node`, which is not ready yet, wait until nothing else can run. Among nodes that wait
+    in this way, the one with the highest `place` goes first.
 
     Each thread numbers its nodes from 0, so the others must first make room below them. All move
     up by the same amount, which keeps the order of those that are queued, and move back at the end.

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ..._base._errors import UnsupportedError
-from . import ChangedError, Function, changed, needed_for
+from . import ChangedError, Function, changed, needed_for, real_tracing
 
 _TRACING, _COMPILING = "tracing an op", "compiling an op"
 _HALF, _RECOMPUTE = "partitioner_tag", "recompute"  # keys of a node's notes for the partitioner
@@ -68,6 +68,7 @@ def prepare_for_tracing(op: Any, rule: Callable[..., Any] | None, library: Any) 
         try:
             if rule is not None:
                 _on_functionalization(op, rule, library)
+                real_tracing.keep_silent(op, library)
         finally:
             _protect(op)
     except ChangedError as error:
@@ -148,9 +149,10 @@ def keep_detach(tracer: Any) -> None:
     """`run_decompositions` turns `detach` into `alias`, so backward would go through more ops."""
     aten = torch.ops.aten
     if torch.compiler.is_exporting():
-        _proxies().get_proxy_mode().decomposition_table.pop(aten.detach.default, None)
+        table = getattr(_proxies().get_proxy_mode(), "decomposition_table", None)
+        (table or _proxies().CURRENT_DECOMPOSITION_TABLE).pop(aten.detach.default, None)
         for node in tracer.graph.find_nodes(op="call_function", target=aten.alias.default):
-            if node.meta.get("original_aten") is aten.detach.default:
+            if node.meta["original_aten"] is aten.detach.default:
                 node.target = aten.detach.default
 
 
@@ -231,7 +233,8 @@ def pin_latest_call(tracer: Any, op: Any, is_backward: bool) -> None:
     if is_backward:  # torch leaves a traced Function's backward untagged
         call.meta[_HALF] = "is_backward"
     pin(call, _Pinned())
-    parts = list(call.users) if call.args else []  # those of a first token are pinned already
+    # Its results are taken apart by further nodes. `_watch` has no argument, and only ops use it.
+    parts = list(call.users) if call.args else []
     while parts:
         pin(part := parts.pop(), _AlwaysSaved())
         parts += part.users

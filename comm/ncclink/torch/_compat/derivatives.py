@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from . import if_present, needed_for
+from . import dispatcher, if_present, needed_for
 
 _C: Any = torch._C
 _TRANSFORMS = "forward mode or a torch.func transform through an op"
@@ -22,6 +22,7 @@ def _tangents_test() -> Callable[[], bool]:
 has_tangents = if_present(_tangents_test) or (lambda: True)
 is_in_transform = if_present(lambda: _C._are_functorch_transforms_active) or (lambda: True)
 _LEVELLED = if_present(lambda: torch.autograd.function._SingleLevelFunction)
+_records_tangents = if_present(lambda: _C._is_fwd_grad_enabled) or (lambda: False)
 _top_hooks = if_present(lambda: _C._autograd._top_saved_tensors_default_hooks) or bool
 
 
@@ -71,5 +72,10 @@ def outer_tangents() -> Any:
 
 
 def is_in_a_function() -> bool:
-    """Whether the `forward` of an `autograd.Function` is running, or else inference mode."""
-    return if_present(lambda: _C._is_fwd_grad_enabled()) is False
+    """Whether the `forward` of an `autograd.Function` is running."""
+    return not (torch.is_grad_enabled() or _records_tangents() or torch.is_inference_mode_enabled())
+
+
+@dispatcher.hide_from_dynamo
+def is_in_function_or_checkpoint() -> bool:
+    return _top_hooks(True) is not None or is_in_a_function()

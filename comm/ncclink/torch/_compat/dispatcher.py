@@ -14,7 +14,7 @@ _AUTOCAST = _C.DispatchKey.AutocastCPU, _C.DispatchKey.AutocastCUDA
 
 def call_operator(op: Any, *args: Any, **kwargs: Any) -> Any:
     """`op(...)`, except under the tracers that would run it."""
-    if real_tracing.is_jit_tracing():
+    if hasattr(torch.jit, "trace") and torch.jit.is_tracing():
         raise UnsupportedError(f"{op}: torch.jit.trace would communicate; use torch.export")
     if real_tracing.is_fx_tracing() and (tracer := frames.fx_tracer()) is not None:
         return real_tracing.record(tracer, op, args, kwargs)

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from . import backward_passes, changed, frames, needed_for
 
 _C: Any = torch._C
-_SKIPPING = "the gradient of a compiled op"
+_SKIPPING = frames.COMPILED_GRADIENT
 
 
 @needed_for(_SKIPPING)
@@ -27,11 +27,11 @@ def ends_of_this(tracer: Any) -> tuple[list[bool], list[bool]] | None:
     edges = map(torch.autograd.graph.get_gradient_edge, ends[1])
     outputs = [node in each for each in tracer.ncclink_behind]
     # No output leads to a node of an inner pass, such as a reentrant checkpoint makes.
-    return (outputs, [edge.node in reached for edge in edges]) if any(outputs) else ([], [])
+    return (outputs, [edge.node in reached for edge in edges]) if any(outputs) else None
 
 
 @needed_for(_SKIPPING)
-def watch_gradients(ctx: Any, before_backward: Callable[[], object]) -> None:
+def watch_gradients(ctx: Any) -> None:
     """Notes which of a compiled graph's gradients are missing, before torch makes them zeros."""
     from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 
@@ -46,18 +46,21 @@ def watch_gradients(ctx: Any, before_backward: Callable[[], object]) -> None:
         places[-bases:] = range(first + facts.num_outputs, first + facts.num_outputs + bases)
 
     def note(grads: tuple[Any, ...]) -> None:
-        before_backward()
         used[:] = [place < 0 or grads[place] is not None for place in places]
 
     ctx.register_prehook(note)
 
 
 @needed_for(_SKIPPING)
-def is_needed(outputs: list[bool], inputs: Sequence[bool]) -> bool:
-    """From inside its backward pass: whether eager code would run a node with these ends."""
-    ctx = _C._current_autograd_node()
-    if not (used := getattr(ctx, "ncclink_used", None)):  # as under compiled autograd
-        return True
+def running_graph() -> Any:
+    """The node whose backward half is running. Compiled autograd runs that half without one."""
+    node = _C._current_autograd_node()
+    return node if hasattr(node, "ncclink_used") else None
+
+
+def is_needed(ctx: Any, outputs: list[bool], inputs: Sequence[bool]) -> bool:
+    """Whether eager code would run a node that lies between these outputs and inputs."""
+    used = ctx.ncclink_used or [True] * len(outputs)
     nodes = [node for node, _ in ctx.next_functions if node is not None]
     if len(used) != len(outputs):
         raise changed(_SKIPPING, "a graph has other outputs than were traced")

@@ -9,8 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import if_present, needed_for
 
-_C: Any = torch._C
-is_jit_tracing = if_present(lambda: _C._is_tracing) or bool
 _FX = if_present(lambda: vars(torch.fx._symbolic_trace)) or {}
 
 
@@ -62,8 +60,10 @@ def record(tracer: Any, op: Any, args: Any, kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
+@needed_for("tracing an op")
 def keep_silent(op: Any, library: Any) -> None:
     """Makes `make_fx` and `draft_export` record `op` without running it."""
+    from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
     def dispatch(mode: Any, _op: Any, types: Any, args: Any, kwargs: Any) -> Any:
         with _Placeholders(op) if not types and _is_real() else contextlib.nullcontext():
@@ -76,11 +76,7 @@ def keep_silent(op: Any, library: Any) -> None:
         finally:
             mode.propagate_real_tensors = propagates
 
-    def register() -> None:
-        from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
-
-        torch.library.register_torch_dispatch(op, ProxyTorchDispatchMode, dispatch, lib=library)
-        fake_mode = torch._subclasses.FakeTensorMode
-        torch.library.register_torch_dispatch(op, fake_mode, only_fake, lib=library)
-
-    if_present(register)
+    torch.library.register_torch_dispatch(op, ProxyTorchDispatchMode, dispatch, lib=library)
+    torch.library.register_torch_dispatch(
+        op, torch._subclasses.FakeTensorMode, only_fake, lib=library
+    )

@@ -179,7 +179,7 @@ def test_a_pass_that_a_hook_runs_leaves_the_outer_one_in_order(comm):
 
     def inner_pass(_grad):
         hook.remove()
-        torch.autograd.grad((first + second).sum(), (a, b), retain_graph=True)
+        torch.autograd.grad((first, second), (a, b), retain_graph=True)
 
     a, b = (torch.ones(1, requires_grad=True) for _ in range(2))
     unrelated_work(a, 10)

@@ -67,8 +67,8 @@ def prepare_for_tracing(op: Any, rule: Callable[..., Any] | None, library: Any) 
     try:
         try:
             if rule is not None:
-                _on_functionalization(op, rule, library)
                 real_tracing.keep_silent(op, library)
+                _on_functionalization(op, rule, library)
         finally:
             _protect(op)
     except ChangedError as error:

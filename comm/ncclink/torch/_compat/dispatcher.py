@@ -6,17 +6,19 @@ from typing import Any
 import torch
 
 from ..._base._errors import UnsupportedError
-from . import Function, frames, if_present, needed_for, real_tracing
+from . import Function, compiler, frames, if_present, needed_for, real_tracing
 
 _C: Any = torch._C
+_jit: Any = torch.jit
 _AUTOCAST = _C.DispatchKey.AutocastCPU, _C.DispatchKey.AutocastCUDA
 
 
 def call_operator(op: Any, *args: Any, **kwargs: Any) -> Any:
     """`op(...)`, except under the tracers that would run it."""
-    if hasattr(torch.jit, "trace") and torch.jit.is_tracing():
+    if hasattr(_jit, "trace") and _jit.is_tracing():
         raise UnsupportedError(f"{op}: torch.jit.trace would communicate; use torch.export")
     if real_tracing.is_fx_tracing() and (tracer := frames.fx_tracer()) is not None:
+        compiler.require_tracing()
         return real_tracing.record(tracer, op, args, kwargs)
     return op(*args, **kwargs)
 

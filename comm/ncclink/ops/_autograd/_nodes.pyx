@@ -7,8 +7,10 @@ differentiate both ops again.
 
 `NcclinkResult` comes after it, and only passes the gradient on. It holds the user's hooks, which a
 pass through the anchor must not call, and it is the last chance to postpone the op (`_order.pyx`).
+It also keeps the anchor alive, which the first node cannot do without a cycle.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, TypeAlias
@@ -35,8 +37,11 @@ cdef object anchored(x, anchor):
 
 def _op_forward(ctx: Any, _x: Any, tuple facts not None) -> Any:
     outputs, ctx.transpose, ctx.again, ctx.turn = facts
-    ctx.to_save, ctx.materialize_grads = outputs[1:], False
-    if ctx.again is not None:
+    ctx.materialize_grads = False
+    if ctx.again is None:  # saving is slow, and a checkpoint would recompute the op to get it back
+        ctx.anchor = weakref.ref(outputs[1])
+    else:
+        ctx.save_for_backward(outputs[1])
         ctx.save_for_forward(outputs[1])
     if ctx.turn is not None:
         ctx.turn.belongs_to(ctx)
@@ -48,13 +53,15 @@ def _op_backward(ctx: Any, grad: Any, anchors: Any) -> Any:
         grad = derivatives.zeros_like_output(ctx)
     if anchors is not None:  # under `vmap`, this makes the gradient a batch on every rank
         grad = anchored(grad, anchors)
-    if is_grad_enabled() or (ctx.again is not None and derivatives.has_tangents()):
-        (anchor,) = ctx.saved_tensors
+    if ctx.again is not None and (is_grad_enabled() or derivatives.has_tangents()):
+        grad = anchored(grad, ctx.saved_tensors[0])
+    elif is_grad_enabled():
         # A later pass may arrive through the anchor alone, so that way needs a second node too.
-        if ctx.again is None and anchor.grad_fn is not None and not derivatives.is_transformed():
-            node, anchor = anchor.grad_fn, apply_result(anchor, ((anchor.detach(),), ctx.turn))[0]
-            backward_passes.run_just_before(anchor.grad_fn, node)
-        grad = anchored(grad, anchor)
+        with derivatives.below_transforms():
+            anchor = ctx.anchor()
+            second = apply_result(anchor, ((anchor.detach(),), ctx.turn, anchor))[0]
+        backward_passes.run_just_before(second.grad_fn, anchor.grad_fn)
+        grad = anchored(grad, second)
     return ctx.transpose(grad), None
 
 
@@ -66,7 +73,7 @@ def _op_jvp(ctx: Any, tangent: Any, _facts: None) -> Any:
 
 
 def _result_forward(ctx: Any, _y: Any, tuple facts not None) -> Any:
-    outputs, ctx.turn = facts
+    outputs, ctx.turn, ctx.anchor = facts
     return outputs
 
 
@@ -91,7 +98,7 @@ cdef object add_nodes(x, y, like, transpose, again, turn):
     inner = apply_op(x, ((y.detach(), anchor), transpose, again, turn))[0]
     # A node whose only output is a ticket, which is on the CPU, could run on another thread.
     is_ticket = again is None and y.is_cpu and not like.is_cpu
-    return apply_result(inner, ((y, like.new_empty(0)) if is_ticket else (y,), turn))[0]
+    return apply_result(inner, ((y, like.new_empty(0)) if is_ticket else (y,), turn, anchor))[0]
 
 
 def link(
@@ -105,8 +112,4 @@ def link(
     if derivatives.is_transformed():
         with derivatives.single_level() if derivatives.is_in_transform() else nullcontext():
             return add_nodes(x, y, like, transpose, again, turn)
-    if not derivatives.has_saved_tensor_hooks():
-        return add_nodes(x, y, like, transpose, None, turn)
-    # A checkpoint would otherwise recompute as far as each op, only to get its anchor.
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-        return add_nodes(x, y, like, transpose, None, turn)
+    return add_nodes(x, y, like, transpose, None, turn)

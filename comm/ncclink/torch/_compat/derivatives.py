@@ -31,10 +31,6 @@ def is_transformed() -> bool:
     return has_tangents() or is_in_transform()
 
 
-def has_saved_tensor_hooks() -> bool:
-    return _top_hooks(True) is not None
-
-
 def function(name: str, forward: Any, backward: Any, jvp: Any) -> Any:
     """Unlike a public one, it can serve in a kernel, where a transform has one level to handle."""
 
@@ -55,6 +51,15 @@ def function(name: str, forward: Any, backward: Any, jvp: Any) -> Any:
 def zeros_like_output(ctx: Any) -> torch.Tensor:
     output = ctx._input_metadata[0]
     return torch.zeros(output.shape, dtype=output.dtype, device=output.device)
+
+
+@needed_for(_TRANSFORMS)
+def below_transforms() -> contextlib.AbstractContextManager[Any]:
+    if not is_in_transform():
+        return contextlib.nullcontext()
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
 
 
 @needed_for(_TRANSFORMS)

@@ -152,7 +152,7 @@ def keep_detach(tracer: Any) -> None:
         table = getattr(_proxies().get_proxy_mode(), "decomposition_table", None)
         (table or _proxies().CURRENT_DECOMPOSITION_TABLE).pop(aten.detach.default, None)
         for node in tracer.graph.find_nodes(op="call_function", target=aten.alias.default):
-            if node.meta["original_aten"] is aten.detach.default:
+            if str(node.meta["original_aten"]) == "aten.detach.default":
                 node.target = aten.detach.default
 
 

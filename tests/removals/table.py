@@ -166,6 +166,7 @@ _TABLE = {
         ("hold_until_done(launcher.handle, launcher.side_address, self.storages)", "are_kept_when"),
         ("self.end.order(self.current_stream())", BACKEND),
         ("self.end.order(stream.cuda_stream)", BACKEND),
+        ("copy.record_stream(torch.cuda.current_stream(copy.device))", "staged_copies"),
     ],
     "ops/_dispatch/_async_kernels.py": [
         ("tensor.record_stream(_side_stream(tensor.device))", ASYNC),

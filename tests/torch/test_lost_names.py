@@ -64,6 +64,7 @@ COSTS = {
     "_record_function_with_args_enter": "",
     "_record_function_with_args_exit": "",
     "_dynamo": "",
+    "_torchdynamo_disable": "",
     "_FrameAction": "",
     "_FrameExecStrategy": "",
     "set_code_exec_strategy": "",

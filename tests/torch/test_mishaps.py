@@ -6,8 +6,9 @@ import threading
 import pytest
 
 import ncclink
+from tests.gpu.libraries import COUNT, Torch, distinct, filled, rounds
 from tests.support.optional import require_torch_with_cuda
-from tests.support.processes import HOST, on_ranks, on_unkind, on_unkind_library, python
+from tests.support.processes import GPU_TORCH, HOST, on_ranks, on_unkind, on_unkind_library, python
 from tests.torch.test_as_nccl import start
 from tests.torch.test_backend import QUIET
 
@@ -85,6 +86,47 @@ def test_calls_run_again_after_an_exception_in_a_coalescing_block(comm):
     dist.destroy_process_group()
 
 
+@on_ranks(2, [HOST], env=QUIET)
+def test_a_coalescing_block_takes_functional_calls_autocast_and_the_compiler(comm):
+    import torch
+    from torch.distributed import _functional_collectives as functional
+
+    dist, x, half = start(), torch.ones(1), torch.ones(1, dtype=torch.float16)
+    with dist._coalescing_manager(device=torch.device("cpu")), torch.autocast("cpu"):
+        y = functional.all_reduce(x, "sum", dist.group.WORLD)
+        work = dist.reduce_scatter(half, [half.clone()] * 2, async_op=True)
+    assert work.wait() and (y + 0).item() == half.item() == 2
+
+    @torch.compile(backend="eager")
+    def doubled_and_summed(x):
+        x = x * 2
+        with dist._coalescing_manager():
+            dist.all_reduce(x)
+        return x
+
+    assert doubled_and_summed(x).item() == 4
+    dist.destroy_process_group()
+
+
+@on_ranks(2, [GPU_TORCH])
+def test_staged_copies_outlive_a_wait_on_another_stream(comm, arrays):
+    import torch
+    import torch.distributed as dist
+
+    group, library = ncclink.torch.as_process_group(comm), Torch()
+    starter, waiter = library.new_stream(), library.new_stream()
+    x, outs = filled(arrays, comm.rank + 1), [filled(arrays, 0) for _ in range(2)]
+    for _ in rounds(library, starter):
+        with library.using(starter):
+            work = dist.all_gather(outs, x, group, async_op=True)
+        with library.using(waiter):
+            work.wait()
+        with library.using(starter):
+            others = [torch.full((2 * COUNT,), -7.0, device="cuda") for _ in range(3)]
+        library.synchronize()
+        assert [distinct(arrays, each) for each in (*outs, *others)] == [{1}, {2}, *[{-7}] * 3]
+
+
 @on_unkind()
 def test_abort_process_group_ends_a_healthy_and_a_stalled_world(nccl):
     import torch
@@ -132,12 +174,23 @@ def test_unfinished_calls_share_one_thread_and_each_reports_its_own_end(nccl):
     assert threading.active_count() <= before
     nccl.cuda.complete_all()
     assert [future.wait() for future in futures] == [0] * 20
+
+    nccl.peer_dead = True
+    first, second = (dist.all_reduce(x, async_op=True).get_future_result() for _ in range(2))
+    chained = first.then(lambda _: (threading.current_thread(), second.wait()))
+    nccl.cuda.complete_all()
+    dist.all_reduce(x, async_op=True).get_future_result()
+    thread, outcome = chained.wait()  # a callback may block, and never runs inside a later call
+    assert outcome == 0 and thread is not threading.current_thread()
+    nccl.cuda.complete_all()
     dist.destroy_process_group()
 
 
 def test_a_program_may_exit_while_the_end_of_a_call_is_being_reported():
     require_torch_with_cuda()
     program = """
+        import atexit
+        atexit.register(lambda: nccl.cuda.complete_all() or late.wait())  # the last to run
         import threading, time, torch, torch.distributed as dist, ncclink.torch
         from tests.doubles.control import Unkind
 
@@ -152,7 +205,7 @@ def test_a_program_may_exit_while_the_end_of_a_call_is_being_reported():
         nccl.peer_dead = True
         dist.all_reduce(x, async_op=True).get_future_result().add_done_callback(slow_callback)
         nccl.cuda.complete_all()
-        dist.all_reduce(x, group=dist.new_group(), async_op=True).get_future_result()  # never ends
+        late = dist.all_reduce(x, group=dist.new_group(), async_op=True).get_future_result()
         has_begun.wait()
     """
     assert python(program, env=on_unkind_library()).stdout == "reported\n"

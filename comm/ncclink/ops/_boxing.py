@@ -22,8 +22,8 @@ def box(obj: Communicator | dist.ProcessGroup | dist.Work) -> str:
     A `Work` is kept until it is unboxed, so its string can be unboxed only once.
     """
     if isinstance(obj, dist.Work):
-        _works[ticket := _WORK + secrets.token_hex(8)] = obj
-        return ticket
+        _works[name := _WORK + secrets.token_hex(8)] = obj
+        return name
     if is_dynamo_compiling():
         return _group_names.name_and_size("box", obj)[0]
     if not isinstance(groups.real_group(obj), Communicator | dist.ProcessGroup):

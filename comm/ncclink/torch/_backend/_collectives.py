@@ -24,10 +24,9 @@ Lists = Sequence[Tensors]
 Started = Work | None
 _NO_EVENT = nullcontext()
 # A `ReduceOp` hashes as its kind, which is much cheaper than reading that.
-_OPS = {
-    hash(dist.ReduceOp(getattr(dist.ReduceOp, theirs))): ours
-    for ours, theirs in groups.REDUCE_OPS.items()
-}
+# Keeping these alive means that no other object can come to have one of their hashes.
+_KINDS = {ours: dist.ReduceOp(getattr(dist.ReduceOp, it)) for ours, it in groups.REDUCE_OPS.items()}
+_OPS = {hash(theirs): ours for ours, theirs in _KINDS.items()}
 
 
 def _op(opts: Any) -> object:

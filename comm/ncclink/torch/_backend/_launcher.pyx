@@ -14,9 +14,8 @@ from ..._calls._group cimport current_group, open_groups
 from ..._communicator cimport open_handle
 from ..._handle._handle cimport Handle
 
-import collections
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -93,6 +92,8 @@ cdef class Batch:
     cdef readonly str caller
     cdef readonly list unstarted, inputs, results
     cdef list storages  # held until a stream has been made to wait for the side stream
+    cdef list staged  # the copies that NCCL uses in place of the user's tensors
+    cdef list listeners
     cdef readonly object end  # an event on the side stream, or None if the work is not there
     cdef readonly object failure
     cdef readonly bint on_gpu
@@ -100,6 +101,7 @@ cdef class Batch:
     def __cinit__(self, Launcher launcher not None, str caller) -> None:
         self.launcher, self.caller = launcher, caller
         self.unstarted, self.inputs, self.results, self.storages = [], [], [], []
+        self.staged, self.listeners = [], []
 
     def add(self, requests: Sequence[Request]) -> list[torch.Tensor]:
         """Returns the tensors that stand for them in a profile."""
@@ -129,10 +131,20 @@ cdef class Batch:
             else:
                 self.issue(requests, None)
                 copy_back(copies)
+                self.staged.clear()
         except BaseException as error:
             self.failure = error
             self.launcher.after_failure(error)
             raise
+        finally:
+            while self.listeners:
+                self.listeners.pop()(self)
+
+    def when_started(self, listener: Callable[[Batch], object]) -> None:
+        if self.unstarted:
+            self.listeners.append(listener)
+        else:
+            listener(self)
 
     cdef bint is_plain(self, str name, x) except -1:
         """Whether NCCL can use its memory as it is. It also notes a tensor on the GPU."""
@@ -145,20 +157,25 @@ cdef class Batch:
         """Gives the request plain memory, and lists the results that must be copied out of it."""
         x, out = request.x, request.out
         if type(x) is list:
-            request.x = torch.cat([part.detach().reshape(-1) for part in x])
+            parts = [part.detach().reshape(-1) for part in x]
+            whole = parts[0].new_empty(sum(map(len, parts)))
+            request.x = torch.cat(parts, out=whole)  # with `out`, autocast leaves it alone
         if x is not None and not self.is_plain("x", request.x):
             request.x = request.x.detach().resolve_conj().resolve_neg().contiguous()
         if type(out) is list:
             lengths = [part.numel() for part in out]
             request.out = out[0].new_empty(sum(lengths))
             copies += zip(out, request.out.split_with_sizes(lengths))
-            return 0
-        if out is x:
+        elif out is x:
             request.out = request.x
         elif out is not None and not self.is_plain("out", out):
             request.out = out.new_empty(out.shape)
+        if request.x is not x:
+            self.staged.append(request.x)
         if request.out is not out:
-            copies.append((out, request.out))
+            self.staged.append(request.out)
+            if type(out) is not list:
+                copies.append((out, request.out))
         return 0
 
     cdef int issue(self, list requests, stream) except -1:
@@ -206,8 +223,12 @@ cdef class Batch:
         """Puts the current stream's later work after this batch's, and lets go of its memory."""
         if self.end is not None:
             self.end.order(self.current_stream())
+            # The copies' memory returns to the stream that made them, which may not be this one.
+            for copy in self.staged:
+                copy.record_stream(torch.cuda.current_stream(copy.device))
             self.storages.clear()
-        if self.results:
+            self.staged.clear()
+        if self.results:  # otherwise, as for a send, a later `get_future` needs them
             self.inputs.clear()
 
     def stream_at_end(self) -> torch.cuda.Stream:
@@ -216,7 +237,8 @@ cdef class Batch:
             return torch.cuda.current_stream(self.launcher.handle.device)
         if self.end is self.launcher.side_end:
             return self.launcher.side
-        stream = torch.cuda.Stream(self.launcher.handle.device, -1)  # from the less used pool
+        # torch's streams come from two shared pools. Few programs use that of high priority.
+        stream = torch.cuda.Stream(self.launcher.handle.device, -1)
         self.end.order(stream.cuda_stream)
         return stream
 
@@ -235,8 +257,7 @@ cdef class Launcher:
     cdef readonly Handle handle
     cdef readonly bint owns, waits_block
     cdef readonly size_t launches
-    cdef readonly object awaited  # the unfinished futures of `_outcomes.py`, oldest first
-    cdef public bint has_reported_error  # through one of those
+    cdef public bint has_reported_error  # through a future of `get_future_result`
     cdef Device gpu
     cdef object side, side_end
     cdef size_t side_address
@@ -246,7 +267,6 @@ cdef class Launcher:
     def __init__(self, comm: Communicator, bint owns, bint high_priority) -> None:
         self.comm, self.handle = comm, open_handle(comm, "torch.distributed")
         self.owns, self.priority = owns, -1 if high_priority else 0
-        self.awaited = collections.deque()
         setting = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").lower()
         self.waits_block = setting in ("1", "y", "yes", "t", "true")  # as torch reads it
 

@@ -1,13 +1,16 @@
 """Completes the futures of `Work.get_future_result` once their work has ended on the GPU.
 
-torch's flight recorder asks for one at every call. So each request completes the finished futures
-of its group, and one thread for the whole process completes those that no request follows.
+torch's flight recorder asks for one at every asynchronous call, so one thread polls for them all.
+It leaves completing them to a short-lived thread, because a future's callback may block.
 """
 
 import atexit
+import collections
+import contextlib
 import functools
 import threading
 import time
+import weakref
 
 import torch
 
@@ -16,14 +19,28 @@ from ..._base._waiting import SLICE, start_thread
 from ..._bindings._cuda import Event
 from ..._handle._handle import Handle
 from ..._handle._history import TIMED_OUT
-from .._compat.backends import bare_future, work_result
+from .._compat.backends import work_result
 from ._launcher import Batch, Launcher
 
-_busy: set[Launcher] = set()
-_has_work, _lock = threading.Event(), threading.RLock()  # a future's callback may make a call
-# Python ends a daemon thread by unwinding its stack, which aborts the process if the thread is in
-# torch's C++ code. So the exit takes the lock for good.
-atexit.register(_lock.acquire, timeout=5)
+Future = torch.futures.Future[int]
+_awaited: list[tuple[Future, Launcher, Event, float]] = []
+_finished: collections.deque[tuple[Future, str]] = collections.deque()
+_has_work, _lock = threading.Event(), threading.Lock()
+_reporters: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+class _AfterExitHandlers:
+    """Python ends a daemon thread by unwinding its stack, which aborts the process if the thread is
+    in torch's C++ code. So ours must stop first, but only once no exit handler can need them.
+    """
+
+    def __del__(self) -> None:
+        _lock.acquire(timeout=1)
+        for thread in list(_reporters):
+            thread.join(1)
+
+
+atexit.register(id, _AfterExitHandlers())  # which drops its arguments after the last handler
 
 
 def was_cut_short(handle: Handle) -> bool:
@@ -31,21 +48,18 @@ def was_cut_short(handle: Handle) -> bool:
     return handle.aborted or handle.failure is not None
 
 
-def future_outcome(batch: Batch, seconds: float) -> torch.futures.Future[int]:
-    future: torch.futures.Future[int] = bare_future()
+def report_outcome(future: Future, seconds: float, batch: Batch) -> None:
+    """For a batch that has started."""
     launcher = batch.launcher
     if batch.end is None or batch.failure or batch.end.is_captured:
         has_failed = batch.failure or was_cut_short(launcher.handle)
         future.set_result(work_result(_failure_of(launcher.handle) if has_failed else "SUCCESS"))
-        return future
-    with _lock:
-        _complete_finished(launcher)
-        launcher.awaited.append((future, batch.end, time.monotonic() + seconds))
-        if launcher not in _busy:
-            _start_serving()
-            _has_work.set()
-            _busy.add(launcher)
-    return future
+        return
+    _awaited.append((future, launcher, batch.end, time.monotonic() + seconds))
+    if not _has_work.is_set():
+        _has_work.set()
+    while _poller() is None and not future.done():  # Python starts no thread during its exit
+        _poll()
 
 
 def _failure_of(handle: Handle) -> str:
@@ -53,7 +67,7 @@ def _failure_of(handle: Handle) -> str:
 
 
 def _outcome(launcher: Launcher, end: Event, limit: float) -> str | None:
-    """It leaves the communicator as it is, or the watchdog would take a failure to be noticed."""
+    """It does not mark the communicator as failed: the watchdog would then stay silent."""
     handle = launcher.handle
     try:
         if end.is_done():
@@ -67,26 +81,35 @@ def _outcome(launcher: Launcher, end: Event, limit: float) -> str | None:
     return "TIMEOUT" if time.monotonic() > limit else None
 
 
-def _complete_finished(launcher: Launcher) -> None:
-    awaited = launcher.awaited
-    while awaited and (outcome := _outcome(launcher, *awaited[0][1:])):
-        awaited.popleft()[0].set_result(work_result(outcome))
+def _report_finished() -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            future, outcome = _finished.popleft()
+            future.set_result(work_result(outcome))
 
 
-def _complete_all() -> None:
-    for launcher in list(_busy):
-        _complete_finished(launcher)
-        if not launcher.awaited:
-            _busy.remove(launcher)
-    if not _busy:
-        _has_work.clear()
+def _poll() -> None:
+    time.sleep(SLICE)
+    with _lock:
+        count, left = len(_awaited), []  # calls go on appending meanwhile
+        for entry in _awaited[:count]:
+            if outcome := _outcome(*entry[1:]):
+                _finished.append((entry[0], outcome))
+            else:
+                left.append(entry)
+        _awaited[:count] = left
+        if _finished and (thread := start_thread(_report_finished, "ncclink-outcomes")):
+            _reporters.add(thread)
+            return
+    _report_finished()
 
 
 def _serve() -> None:
     while _has_work.wait():
-        time.sleep(SLICE)
-        with _lock:
-            _complete_all()
+        _poll()
+        _has_work.clear()
+        if _awaited or _finished:
+            _has_work.set()
 
 
-_start_serving = functools.cache(lambda: start_thread(_serve, "ncclink-outcomes"))
+_poller = functools.cache(lambda: start_thread(_serve, "ncclink-outcomes"))

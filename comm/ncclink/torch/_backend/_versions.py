@@ -34,9 +34,9 @@ class RealBackend(Collectives, backends.TorchBackend):  # type: ignore[misc]
         lazy_views.pass_to(ours_behind)
 
     def _work_for(self, batch: Batch) -> Started:
-        """Like torch's NCCL backend, it gives none inside a batch or for a synchronous call."""
+        """Like torch's NCCL backend, it gives none for a synchronous call on a GPU."""
         is_in_order = batch.on_gpu and batch.end is None and not self._launcher.waits_block
-        return None if batch.unstarted or is_in_order else Work(batch)
+        return None if is_in_order and not batch.unstarted else Work(batch)
 
     @staticmethod
     def device_asked_for(request: Any) -> Any:
@@ -105,7 +105,8 @@ class PosingGroup(Collectives, posing.GroupAsBackend):
         return lent_groups.enter(self, device_types(), ranks)
 
     def _end_loan(self) -> Communicator | None:
-        lent_groups.enter_name(self)  # which `destroy_process_group` is about to delete
+        # `destroy_process_group` is about to delete the name, and fails if it is not there.
+        lent_groups.enter_name(self)
         return super()._end_loan()
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:

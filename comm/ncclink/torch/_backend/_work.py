@@ -2,15 +2,17 @@
 
 import contextlib
 import datetime
+import functools
 
 import torch
 import torch.distributed as dist
 
 from ..._base._waiting import Deadline
 from ..._calls._lending import check_health
+from .._compat.backends import bare_future
 from .._compat.dispatcher import hide_from_dynamo
 from ._launcher import Batch
-from ._outcomes import future_outcome, was_cut_short
+from ._outcomes import report_outcome, was_cut_short
 
 Future = torch.futures.Future[list[torch.Tensor]]
 
@@ -28,6 +30,7 @@ class Work(dist.Work):
         batch.start()  # waiting for a part of an open batch starts what it holds so far
         if batch.failure is not None:
             raise batch.failure
+        # A barrier that has already returned has no tensors, and nothing left to fail.
         if was_cut_short(self.handle) and (batch.inputs or batch.results):
             self.handle.require_open(batch.caller)
 
@@ -84,5 +87,7 @@ class Work(dist.Work):
         return self._future
 
     def get_future_result(self) -> "torch.futures.Future[int]":
-        self.batch.start()
-        return future_outcome(self.batch, self.host_timeout or self.handle.timeout)
+        future: torch.futures.Future[int] = bare_future()
+        seconds = self.host_timeout or self.handle.timeout
+        self.batch.when_started(functools.partial(report_outcome, future, seconds))
+        return future

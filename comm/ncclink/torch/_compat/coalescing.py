@@ -9,7 +9,7 @@ from typing import Any
 
 from . import changed, frames, needed_for
 from .backends import NAME
-from .dispatcher import hide_from_dynamo
+from .dispatcher import hide_from_dynamo, never_inlined
 from .groups import world
 
 
@@ -20,7 +20,7 @@ class _Collected(list[Any]):
 class _Table(dict[Any, Any]):
     """Stands in for torch's table, and differs from it only for our groups."""
 
-    @hide_from_dynamo
+    @never_inlined
     def setdefault(self, group: Any, calls: Any = None) -> Any:
         if group not in self and NAME in world().pg_backend_config.get(group, ""):
             calls = _Collected(calls)

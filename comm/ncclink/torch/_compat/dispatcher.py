@@ -66,6 +66,12 @@ def hide_from_dynamo(function: Function) -> Function:
     return if_present(skip_its_frames) or torch.compiler.disable(function)
 
 
+def never_inlined(function: Function) -> Function:
+    """As `hide_from_dynamo`, and a call from compiled code ends the graph."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return hide_from_dynamo(function)
+
+
 @needed_for("an op in a profiler, a mode or a tracer, a barrier, or one with sizes or async_op")
 def redispatch(op: Any, key: str, keys: Any, values: Sequence[Any]) -> Any:
     """For a kernel under `key`: passes the call on."""

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import ncclink
+from tests.gpu.libraries import A_MOMENT
 from tests.ops.cases import NO_CACHES, device_of
 from tests.support.processes import GPU_TORCH, HOST, on_ranks
 
@@ -204,6 +205,25 @@ def test_a_loss_that_passes_through_the_cpu_keeps_the_order(comm, checkpointed):
     second = second.cpu().sin().mul(0).cuda() + second if comm.rank else second
     (first + 100 * second).sum().backward()
     assert (a.grad.tolist(), b.grad.tolist()) == ([2, 2], [200, 200])
+
+
+@on_ranks(2, (GPU_TORCH,))
+def test_a_held_gradient_passes_from_the_stream_of_the_wait_to_that_of_the_start(comm):
+    import torch
+
+    from ncclink import ops
+
+    class Slow(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: (torch.cuda._sleep(A_MOMENT), 3 * grad)[1])
+
+    a, b = (torch.ones(2, device="cuda", requires_grad=True) for _ in range(2))
+    first, second = ops.all_reduce(a, comm, async_op=True), ops.all_reduce(b, comm)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        first = Slow.apply(ops.wait(first))
+    torch.cuda.synchronize()
+    grads = torch.autograd.grad((first + 100 * second).sum(), (a, b))
+    assert [each.tolist() for each in grads] == [[6, 6], [200, 200]]
 
 
 @on_ranks(1, (HOST,), env=NO_CACHES)

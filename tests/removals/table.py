@@ -173,6 +173,7 @@ _TABLE = {
         ("running.tensors.append(x := ", OVERLAP + " or " + ASYNC, "(x := "),
         ("side.wait_stream(torch.cuda.current_stream(x.device))", OVERLAP),
         ("stream.wait_event(running.end)", OVERLAP),
+        ("torch.cuda.current_stream(x.device).record_event()", "a_held_gradient", "None"),
         ("tensor.record_stream(stream)", ASYNC),
     ],
     "ops/_dispatch/_process_groups.py": [

@@ -61,9 +61,8 @@ def keep_order(op: Any, twin: Any, library: torch.library.Library | None) -> Non
                 None if is_backward else compiler.latest_call(tracer, empty)
             )
         if is_wait := op is torch.ops.ncclink.wait.default:
-            token = proceed(
-                after := getattr(torch.ops.ncclink, _overlap_window.NAME).default, token, []
-            )
+            after = getattr(torch.ops.ncclink, _overlap_window.NAME).default
+            token = proceed(after, token, [])
             compiler.pin_latest_call(tracer, after, is_backward)
         if is_backward:
             token = gated(tracer, proceed, token)

@@ -68,11 +68,8 @@ def gated(tracer: Any, proceed: Callable[..., Tensor], token: Tensor) -> Tensor:
     first, gate = tracer.ncclink_first_token, _operator(_gate)
     if first is None or (ends := joint_graphs.ends_of_this(tracer)) is None:
         return token
-    first.target, first.args, first.kwargs = (
-        _operator(_watch),
-        (),
-        {"device": first.kwargs["device"]},
-    )
+    first.target, first.args = _operator(_watch), ()
+    first.kwargs = {"device": first.kwargs["device"]}
     compiler.pin_latest_call(tracer, first.target, False)
     token = proceed(gate, token, *ends)
     compiler.pin_latest_call(tracer, gate, True)

@@ -78,7 +78,7 @@ def restore_dim(result: Tensor, dim: int) -> Tensor:
 
 def fake_result(operator: Operator, x: Tensor, *others: Any) -> Tensor:
     check(operator, x, *others)
-    # That saw only the example's sizes.
+    # `check` saw only the example's sizes, so the same conditions go on the symbolic ones.
     arguments, cuts = operator.named(others), operator.collective.cuts
     for name in operator.lists:
         for length in arguments[name]:

@@ -84,7 +84,7 @@ class Entry:
 
     @property
     def compiled_name(self) -> str:
-        """The same in every run of a program, so that torch.compile's caches keep working."""
+        """Unlike the random name, it is the same in every run, so torch.compile's caches work."""
         return f"compiled_{self.key}"
 
 
@@ -203,7 +203,7 @@ def _edition(group: object) -> str:
 
 
 def name_and_size(caller: str, group: object) -> tuple[str, int]:
-    """Outside Dynamo, a group seen before is not checked here: the kernel finds it closed."""
+    """To save time, eager code does not check that a known group is open. The kernel does."""
     if is_dynamo_compiling():
         is_id = compiler.CONSTANTS_NEED_IDS and isinstance(group, _OUR_GROUPS)
         name, size, edition = _look_up_for_dynamo(caller, id(group) if is_id else group, is_id)

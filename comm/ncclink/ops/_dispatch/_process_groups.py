@@ -135,7 +135,9 @@ def _reduce(
 def _reduce_as_signed(
     caller: str, name: str, group: Any, send: Tensor, recv: Tensor, op: str, root: int
 ) -> None:
-    """Sums and products have the same bits. Flipping the top bit keeps the order."""
+    """For unsigned types, which gloo lacks. Their sums and products have the same bits as signed
+    ones, and with the top bit flipped they also sort alike.
+    """
     send, recv = send.view(signed := _SIGNED[recv.dtype]), recv.view(signed)
     limits, size = torch.iinfo(signed), group.size()
     flip = limits.min if op in ("max", "min") else 0
@@ -149,7 +151,7 @@ def _reduce_as_signed(
 def _exchange_unevenly(
     caller: str, group: Any, send: Tensor, recv: Tensor, op: str, sizes: list[int]
 ) -> None:
-    """With the same calls as a communicator makes."""
+    """It makes the calls that a `Communicator` would, since a peer may use a borrowed one."""
     sent, received, rank = sizes[: group.size()], sizes[group.size() :], group.rank()
     works = []
     if caller == "all_to_all":

@@ -28,6 +28,7 @@ from ..._calls._launch import hold_until_done, start_barrier
 from ..._communicator import Communicator
 
 cdef dict CODES = {name: each.code for name, each in COLLECTIVES.items()}
+cdef set SHRINKING = {name for name, each in COLLECTIVES.items() if each.cuts and not each.joins}
 
 
 @cython.final
@@ -61,7 +62,7 @@ cdef class Request:
                 current_group().tag = self.tag  # for NCCLINK_CHECK, since NCCL has no tags
             transfer(handle, name, self.operation, out if x is None else x, self.rank, stream, True)
         else:
-            if (self.sizes is not None or name == "reduce_scatter") and x.ndim != 1:
+            if (self.sizes is not None or name in SHRINKING) and x.ndim != 1:
                 x = x.view(-1)  # torch cuts these by their number of elements, not along an axis
             collective(
                 handle, name, self.operation, x, out, self.op, self.rank, self.sizes, stream, True

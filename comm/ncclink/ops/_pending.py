@@ -96,12 +96,13 @@ def start(operator: Operator, x: Tensor, others: tuple[Any, ...], dim: int = 0) 
     is_elsewhere = isinstance(x, Tensor) and x.device.type not in ("cpu", "cuda")
     if is_elsewhere or derivatives.is_transformed() or _autocasts(operator.name):
         return Pending(_arguments.restore_dim(call(operator, x, others), dim), None)
-    op, for_wait = torch.ops.ncclink.start.default, pack(operator, others, dim)
+    op, packed = torch.ops.ncclink.start.default, pack(operator, others)
+    for_wait = pack(operator, others, dim) if dim else packed
     if is_dynamo_compiling():
-        return Pending(op(x, *pack(operator, others)), (x.new_empty(0), x.shape, *for_wait))
+        return Pending(op(x, *packed), (x.new_empty(0), x.shape, *for_wait))
     if not isinstance(x, torch.fx.Proxy):
         _arguments.check(operator, x, *others)
-    ticket = dispatcher.call_operator(op, x, *pack(operator, others))
+    ticket = dispatcher.call_operator(op, x, *packed)
     return Pending(ticket, (x.new_empty(0), x.shape, *for_wait), _group_names.holder_of(others[0]))
 
 

@@ -96,8 +96,10 @@ def wait(ticket: Tensor, like: Tensor, shape: Sequence[int], *packed: Any) -> Te
         stream.wait_event(running.end)
         for tensor in running.tensors:
             tensor.record_stream(stream)  # which does nothing on the stream that started the op
-    result, (operator, others) = running.tensors[-1], unpack(*packed)
-    result = _direct.call(operator, result, others) if running.is_held else result
+    result = running.tensors[-1]
+    if running.is_held:
+        operator, others = unpack(*packed)
+        result = _direct.call(operator, result, others)
     return _arguments.restore_dim(result, waits_dim(*packed))
 
 

@@ -13,11 +13,9 @@ from . import _native
 class Operator:
     """Its arguments are a tensor, the group's name and size, and then those named in `later`."""
 
-    def __init__(
-        self, name: str, caller: str, code: int, is_uneven: bool, takes_op: bool, transpose: str
-    ) -> None:
-        self.name, self.caller, self.transpose = name, caller, transpose
-        self.number = len(BY_NUMBER)
+    def __init__(self, number: int, facts: tuple[str, str, int, bool, bool, str]) -> None:
+        self.number = number
+        self.name, self.caller, code, is_uneven, takes_op, self.transpose = facts
         self.collective = collective = BY_CODE[code]
         self.lists: tuple[str, ...] = ()
         parts = ["dim"] * collective.takes_dim
@@ -25,7 +23,7 @@ class Operator:
             self.lists = ("sizes",) if parts else ("send_sizes", "recv_sizes")
             parts = [*["rank"] * len(parts), *self.lists]
         self.later = (*collective.ranks, *parts, *["op"] * takes_op)
-        self.op = getattr(torch.ops.ncclink, name).default
+        self.op = getattr(torch.ops.ncclink, self.name).default
 
     def named(self, others: Sequence[Any]) -> dict[str, Any]:
         """`others` are the arguments after the tensor."""
@@ -33,9 +31,7 @@ class Operator:
 
 
 register_operators()
-BY_NUMBER: list[Operator] = []
-for _facts in _native.list_operators():
-    BY_NUMBER.append(Operator(*_facts))
+BY_NUMBER = [Operator(number, facts) for number, facts in enumerate(_native.list_operators())]
 OPERATORS = {each.name: each for each in BY_NUMBER}
 
 

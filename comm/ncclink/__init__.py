@@ -5,7 +5,15 @@ from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from ._arrays._allocation import empty
-from ._base._errors import ClosedError, Error, LibraryError, NcclError, StallError, UnsupportedError
+from ._base._errors import (
+    ClosedError,
+    Error,
+    LibraryError,
+    MismatchError,
+    NcclError,
+    StallError,
+    UnsupportedError,
+)
 from ._base._paths import get_include, get_library_dir
 from ._bindings._library import library_info
 from ._bindings._nccl import unique_id
@@ -23,6 +31,7 @@ __all__ = [
     "Config",
     "Error",
     "LibraryError",
+    "MismatchError",
     "NcclError",
     "StallError",
     "UnsupportedError",

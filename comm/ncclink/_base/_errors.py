@@ -71,7 +71,9 @@ def is_unexplained(error: BaseException) -> bool:
 
 
 class MismatchError(Error, ValueError):
-    """NCCLINK_CHECK found that the ranks made different calls."""
+    """The ranks made different calls, or have settings that cannot work together."""
+
+    __module__ = "ncclink"
 
 
 class MissingPackageError(LibraryError, ImportError):

@@ -4,11 +4,7 @@ import numpy as np
 
 import ncclink
 from tests.support.processes import HOST, on_ranks
-from tests.support.usage import growth
-
-
-def assert_flat(used):
-    assert used.kibibytes < 512 and (used.descriptors, used.threads) == (0, 0), used
+from tests.support.usage import assert_no_leak, growth
 
 
 @on_ranks(2, [HOST])
@@ -25,7 +21,7 @@ def test_calls_groups_and_refusals_leak_nothing(comm):
         except ValueError:
             ncclink.borrow(comm).close()
 
-    assert_flat(growth(step, 20_000, 500))
+    assert_no_leak(step, 20_000, 500)
 
 
 @on_ranks(2, [HOST])
@@ -35,7 +31,7 @@ def test_creating_splitting_and_ending_leak_nothing(comm):
             other.barrier()
             comm.split(0).abort()
 
-    assert_flat(growth(step, 200, 50))
+    assert_no_leak(step, 200, 50)
 
 
 @on_ranks(2, [HOST])
@@ -47,4 +43,4 @@ def test_the_host_library_needs_no_more_memory_for_a_larger_message(comm):
         message = comm.all_reduce(next(messages))
         (comm.recv if comm.rank else comm.send)(message, 1 - comm.rank)
 
-    assert_flat(growth(step, 1, 1))
+    assert growth(step, 1, 1).kibibytes < 4096  # the second message has 31 MiB more

@@ -6,7 +6,7 @@ import pytest
 import ncclink
 from tests.ops.cases import torch_world
 from tests.support.processes import HOST, on_ranks, python
-from tests.support.usage import growth
+from tests.support.usage import assert_no_leak
 
 
 @on_ranks(2, (HOST,))
@@ -123,4 +123,4 @@ def test_calls_failures_and_closed_groups_leave_nothing_behind(comm):
                 ops.reduce(x + 0, comm, 5)
 
     with torch_world() as world:
-        assert growth(work, 300, 300).kibibytes < 512
+        assert_no_leak(work, 300, 300)

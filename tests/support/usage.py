@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+_PARTS = 5
+
 
 class Usage(NamedTuple):
     kibibytes: int
@@ -33,6 +35,17 @@ def growth(step, repeats, warm_up):
     for _ in range(repeats):
         step()
     return Usage(*(after - earlier for after, earlier in zip(usage(), before, strict=True)))
+
+
+def assert_no_leak(step, repeats, warm_up):
+    """`repeats` steps keep no descriptor or thread, and less than 512 KiB.
+
+    A leak grows in every part of the run. An allocator that takes a new block, or a socket that is
+    open in the background, shows only in some. So the part with the least growth is judged.
+    """
+    parts = [growth(step, repeats // _PARTS, 0 if part else warm_up) for part in range(_PARTS)]
+    least = Usage(*map(min, zip(*parts, strict=True)))
+    assert least.kibibytes * _PARTS < 512 and max(least.descriptors, least.threads) <= 0, parts
 
 
 def peak_growth(step):

@@ -236,10 +236,10 @@ def test_strangers_at_the_port_learn_nothing_and_delay_nobody(nccl):
     silent = [socket.create_connection(address) for _ in range(200)]
     for junk in (b"GET / HTTP/1.0\r\n\r\n", bytes(24), b"\xff" * 5000):
         with socket.create_connection(address, 5) as stranger:
-            stranger.sendall(junk)
             try:
-                assert stranger.recv(100) in (b"", b"?")
-            except ConnectionError:
+                stranger.sendall(junk), stranger.shutdown(socket.SHUT_WR)
+                assert stranger.recv(100) in (b"", bytes(8))
+            except OSError:
                 continue
     comms[0].all_reduce(nccl.cuda.array())
     assert "rank 1 is behind, and has made no call yet" in str(stall_of(comms[0]))

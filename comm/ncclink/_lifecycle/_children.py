@@ -85,12 +85,12 @@ class _Child:
         if self.shares:
             self._parent.stall_family()
 
-    def origin(self, *occasion: object) -> object:
+    def occasion(self, *call: object) -> object:
         """Every rank that takes part counts the same calls."""
-        self._parent.children[occasion] += 1
-        return self._parent.origin, occasion, self._parent.children[occasion]
+        self._parent.children[call] += 1
+        return call, self._parent.children[call]
 
-    def adopt(self, pointer: int, origin: object, without: list[int] | None) -> Handle:
+    def adopt(self, pointer: int, occasion: object, without: list[int] | None) -> Handle:
         """`without` is the parent's ranks that the child lacks, or None if we cannot know."""
         parent = self._parent
         if not pointer:
@@ -101,9 +101,9 @@ class _Child:
             self.discard(pointer)
             raise
         child = new_handle(pointer, size, rank, parent.device, True, self._deadline)
-        child.origin, child.has_shared = origin, self.shares
+        child.origin, child.has_shared = (parent.origin, occasion), self.shares
         if parent.directory is not None:
-            child.directory = parent.directory.for_child(child, without)
+            child.directory = parent.directory.for_child(child, occasion, without)
         child.is_all_local = parent.is_all_local and self._caller != "grow"
         if self._settings is None:
             child.settings, child.nonblocking = parent.settings, parent.nonblocking
@@ -133,11 +133,11 @@ def split(
 
     def work() -> Handle | None:
         child.refuse_after("split", "shrink")
-        origin, given = (child.origin("split"), chosen), 0 if color is None else child.config
+        occasion, given = (child.occasion("split"), chosen), 0 if color is None else child.config
         parent.history.begin_step("split")
         pointer = child.divide(lambda slot: _nccl.split(parent.pointer, chosen, order, slot, given))
         if color is not None:
-            return child.adopt(pointer, origin, None)
+            return child.adopt(pointer, occasion, None)
         if pointer and (result := _nccl.destroy(pointer)) != _nccl.SUCCESS:
             error = _nccl.error_for(result, "split")
             _nccl.close_group()  # a failed destroy can leave NCCL's own open
@@ -194,7 +194,7 @@ def shrink(
         pointer = child.divide(
             lambda slot: _newer.shrink(parent.pointer, ranks, stops, slot, child.config)
         )
-        return child.adopt(pointer, child.origin("shrink", *ranks), ranks)
+        return child.adopt(pointer, child.occasion("shrink", *ranks), ranks)
 
     awaited = f"every rank but {ranks} to call shrink with that list"
     return manage(
@@ -244,7 +244,7 @@ def grow(parent: Handle, size: object, config: object, timeout: Timeout) -> Hand
         with aborting_when(lambda: child.blocks() and ended(), slot, parent.device):
             result = _newer.grow(parent.pointer, total, uid, -1, slot, child.config)
         (pointer,), _ = await_handles("grow", result, [slot], ended)
-        return child.adopt(pointer, child.origin("grow"), [])
+        return child.adopt(pointer, child.occasion("grow"), [])
 
     awaited = f"every rank to call grow, and the new ones Communicator.join, with size {total}"
     return manage(parent, deadline, awaited, work, discard=abort_unseen)

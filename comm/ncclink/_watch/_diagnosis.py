@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._handle._history import LEFT
 from .._handle._records import PastCall, Recorded, Report
-from ._directory import Survey
+from ._survey import Survey
 
 _OTHER_END = {"send": "recv", "recv": "send"}
 

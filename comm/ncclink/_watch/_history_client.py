@@ -1,16 +1,28 @@
-"""Asks many ranks' history servers at once, and tells why some do not answer."""
+"""Asks many ranks' history servers at once, and tells why some do not answer.
 
-import contextlib
+A lost packet must never make a rank look gone. TCP waits ever longer before it sends one again, so
+a server that is slow to answer is also asked over fresh connections, and any answer counts.
+"""
+
+import collections
 import errno
+import fcntl
 import selectors
 import socket
+import struct
+import termios
 import time
+from collections.abc import Generator, Mapping
 from enum import Enum
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-PATIENCE = 1.0  # we give up once no server has made progress for this many seconds
-_LONGEST = 10 * PATIENCE
-_AT_ONCE = 128
+from .._base._waiting import SLICE
+
+PATIENCE = 8.0  # seconds until a machine counts as out of reach
+_BETWEEN_TRIES = 0.6
+_TRIES_IF_STOPPED = 6  # so many questions must have arrived, and none been answered
+_MOST_SOCKETS = 256
+_LENGTH, _LONGEST_ANSWER = struct.Struct("Q"), 1 << 25
 
 Address = tuple[str, int]
 _Key = TypeVar("_Key")
@@ -18,70 +30,118 @@ _Key = TypeVar("_Key")
 
 class Silence(Enum):
     DEAD = "has exited or died"
-    STOPPED = "is stopped or frozen"
+    STOPPED = "is stopped or frozen"  # it will read the question if it ever goes on
     UNREACHABLE = "cannot be reached, so its machine or the network is down"
     UNEXPLAINED = "does not answer"
 
 
-class _Query:
+class _Try:
     """One connection to one server, which never blocks."""
 
-    def __init__(self, address: Address, question: bytes, limit: int) -> None:
+    def __init__(self, address: Address, question: bytes) -> None:
         self.socket = socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
         self.socket.setblocking(False)
-        self.started = time.monotonic()
-        self.unsent, self._heard, self._limit = memoryview(question), b"", limit
-        self.if_silent = Silence.UNREACHABLE
+        self.unsent, self._heard = memoryview(question), bytearray()
         self._failure = self.socket.connect_ex(address)
 
-    def advance(self) -> bytes | Silence | None:
-        """Returns the outcome once there is one."""
+    def advance(self) -> bytes | None:
+        """Returns the answer once it is whole. Raises OSError if none will come."""
+        if self._failure not in (0, errno.EINPROGRESS):
+            raise OSError(self._failure, "connect")
         try:
-            if self._failure not in (0, errno.EINPROGRESS):
-                raise OSError(self._failure, "connect")
             if self.unsent:
                 self.unsent = self.unsent[self.socket.send(self.unsent) :]
-                self.if_silent = Silence.STOPPED  # the machine is up, since it accepted the data
                 return None
-            piece = self.socket.recv(self._limit)
+            piece = self.socket.recv(1 << 16)
         except BlockingIOError:
             return None
-        except ConnectionError:
-            return self._heard or Silence.DEAD
-        except OSError:
-            return Silence.UNREACHABLE
+        if not piece:
+            raise ConnectionResetError
         self._heard += piece
-        return None if piece and len(self._heard) <= self._limit else self._heard or Silence.DEAD
+        if len(self._heard) < _LENGTH.size:
+            return None
+        (length,) = _LENGTH.unpack_from(self._heard)
+        if length > _LONGEST_ANSWER:  # another program has the port now
+            return b""
+        return (
+            bytes(self._heard[_LENGTH.size :])
+            if len(self._heard) >= _LENGTH.size + length
+            else None
+        )
+
+    def has_arrived(self) -> bool:
+        """Whether the other machine has acknowledged the whole question."""
+        queued = fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4))
+        return not self.unsent and not any(queued)
+
+
+class _Query(Generic[_Key]):
+    """All the tries at one server."""
+
+    def __init__(self, key: _Key, address: Address, question: bytes, now: float) -> None:
+        self.key, self.address, self.question = key, address, question
+        self.tries: list[_Try] = []
+        self.started = self.next_try = now
+
+    def silence(self, now: float, patience: float) -> Silence | None:
+        arrived = sum(each.has_arrived() for each in self.tries)
+        if now - self.started >= patience:
+            return Silence.STOPPED if arrived else Silence.UNREACHABLE
+        return Silence.STOPPED if arrived >= _TRIES_IF_STOPPED else None
 
 
 def ask_all(
-    questions: dict[_Key, tuple[Address, bytes]], limit: int
-) -> dict[_Key, bytes | Silence]:
-    """`limit` is the length of the longest answer that makes sense."""
-    outcomes: dict[_Key, bytes | Silence] = {}
-    unasked = list(questions)
-    running: dict[_Key, _Query] = {}
-    with selectors.DefaultSelector() as selector, contextlib.ExitStack() as sockets:
+    questions: Mapping[_Key, tuple[Address, bytes]], patience: float = PATIENCE
+) -> Generator[tuple[_Key, bytes | Silence], None, None]:
+    """Yields each outcome as it comes. An empty answer means that the server lacks the key."""
+    unasked = collections.deque(questions)
+    running: dict[_Key, _Query[_Key]] = {}
+    selector = selectors.DefaultSelector()
 
-        def conclude(key: _Key, outcome: bytes | Silence) -> None:
-            outcomes[key], ended = outcome, running.pop(key).socket
-            selector.unregister(ended)
-            ended.close()
+    def hang_up(query: _Query[_Key], *tries: _Try) -> None:
+        for each in tries:
+            query.tries.remove(each)
+            selector.unregister(each.socket)
+            each.socket.close()
 
+    def conclude(query: _Query[_Key], outcome: bytes | Silence) -> tuple[_Key, bytes | Silence]:
+        hang_up(query, *query.tries)
+        return running.pop(query.key).key, outcome
+
+    now = 0.0  # counts only the time in which this thread could have heard an answer
+    try:
         while unasked or running:
-            while unasked and len(running) < _AT_ONCE:
-                key = unasked.pop()
-                running[key] = query = _Query(*questions[key], limit)
-                selector.register(sockets.enter_context(query.socket), selectors.EVENT_WRITE, key)
-            ready = [event.data for event, _ in selector.select(PATIENCE)]
-            for key in ready:
-                query = running[key]
-                if (outcome := query.advance()) is not None:
-                    conclude(key, outcome)
-                elif time.monotonic() - query.started > _LONGEST:
-                    conclude(key, query.if_silent)
-                elif not query.unsent:
-                    selector.modify(query.socket, selectors.EVENT_READ, key)
-            for key in [] if ready else list(running):
-                conclude(key, running[key].if_silent)
-    return outcomes
+            while unasked and len(running) < _MOST_SOCKETS // 4:
+                key = unasked.popleft()
+                running[key] = _Query(key, *questions[key], now)
+            for query in running.values():
+                if now >= query.next_try:
+                    if len(selector.get_map()) >= _MOST_SOCKETS and len(query.tries) > 1:
+                        hang_up(query, query.tries[1])
+                    query.next_try = now + _BETWEEN_TRIES
+                    query.tries.append(fresh := _Try(query.address, query.question))
+                    selector.register(fresh.socket, selectors.EVENT_WRITE, (query, fresh))
+            before = time.monotonic()
+            ready = selector.select(SLICE)
+            earlier, now = now, now + min(time.monotonic() - before, 2 * SLICE)
+            for query, attempt in (event.data for event, _ in ready):
+                if attempt not in query.tries:
+                    continue
+                try:
+                    if (answer := attempt.advance()) is not None:
+                        yield conclude(query, answer)
+                    elif not attempt.unsent:
+                        selector.modify(attempt.socket, selectors.EVENT_READ, (query, attempt))
+                except ConnectionRefusedError:
+                    yield conclude(query, Silence.DEAD)
+                except OSError:  # the next try tells a dying process from a passing fault
+                    hang_up(query, attempt)
+                    query.next_try = min(query.next_try, now + 2 * SLICE)
+            for query in list(running.values()) if now // SLICE > earlier // SLICE else ():
+                if (silence := query.silence(now, patience)) is not None:
+                    yield conclude(query, silence)
+    finally:
+        for query in running.values():
+            for each in query.tries:
+                each.socket.close()
+        selector.close()

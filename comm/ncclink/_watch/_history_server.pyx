@@ -1,18 +1,20 @@
 """The server from which other ranks read this process's histories.
 
-Its thread never needs the GIL, so a rank is silent only if its whole process is. A question is a
-key, a length and the asker's own report, which is kept in case the asker exits. The answer is a
-report, or one byte for a key that is unknown.
+Its thread never needs the GIL, and never waits for one client, so a rank is silent only if its
+whole process is. A question has a key, which names one rank of one communicator, and carries the
+asker's own statement. That is kept, in case the asker exits. The answer is a length and this rank's
+statement, which is empty if the key is unknown.
 """
 
 cimport cython
-from libc.stdint cimport uint64_t
+from libc.errno cimport EAGAIN, EINTR, errno
+from libc.stdint cimport int32_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcmp, memcpy
-from posix.time cimport timeval
+from libc.string cimport memcmp, memcpy, memset
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport close, usleep
 
-from .._handle._history cimport History, Log, Summary, longest_report, write_report
+from .._handle._history cimport ACTIVE, History, Log, longest_report, write_report
 
 import os
 import socket
@@ -33,53 +35,84 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef extern from "<sys/socket.h>" nogil:
     enum:
-        MSG_DONTWAIT, MSG_NOSIGNAL, MSG_WAITALL, SO_RCVTIMEO, SO_SNDTIMEO, SOCK_CLOEXEC, SOL_SOCKET
-    int setsockopt(int, int, int, const void*, unsigned)
+        MSG_NOSIGNAL, SOCK_CLOEXEC, SOCK_NONBLOCK
     int accept4(int, void*, void*, int)
     Py_ssize_t recv(int, void*, size_t, int)
     Py_ssize_t send(int, const void*, size_t, int)
 
+cdef extern from "<poll.h>" nogil:
+    enum:
+        POLLIN, POLLOUT
+    struct pollfd:
+        int fd
+        short events, revents
+    int poll(pollfd*, unsigned long, int)
+
 cdef enum:
     KEY = 16
+    CARD = 34  # an address, a port and then the key
+    MOST_CLIENTS = 256
+    LONGEST_STAY = 30  # seconds
+    LONGEST_REMARKS = 1 << 20
+
+cdef enum:  # the parts of a statement, in order; the last four are its whereabouts
+    REPORT, REMARKS, PLACED, UNPLACED, ELSEWHERE, MEETINGS, PARTS
 
 KEY_BYTES: Final[int] = KEY
-UNKNOWN: Final[bytes] = b"?"
+HEAD: Final[struct.Struct] = struct.Struct(f"ii{PARTS}I{CARD}s6x")
+
+cdef struct Head:
+    int32_t rank, size
+    uint32_t lengths[PARTS]
+    char card[CARD]
+    char padding[6]  # so that the report is aligned
 
 cdef struct Question:
     char key[KEY]
-    uint64_t length
+    uint32_t wants_whereabouts, length
 
-cdef struct Note:
-    Summary* report
+cdef struct Blob:
+    char* data
     size_t length
 
 cdef struct Entry:
-    char key[KEY]
     const Log* log
-    Note* notes  # by rank
+    char* placed  # the cards by rank, blank where unknown
+    Blob unplaced, remarks
+    Blob* notes  # by rank, the statement that came with its latest question
+    uint64_t notes_taken
+    uint64_t calls_at_stall  # what `count_calls` gave when this rank stopped waiting, or 0
     Entry* next
 
-cdef pthread_mutex_t mutex
+cdef struct Client:
+    Question asked
+    Blob message  # first the asker's statement, and then our answer
+    size_t done
+    long since
+    bint has_asked
+
+cdef pthread_mutex_t mutex  # guards the entries and `meetings`; nobody waits while holding it
 cdef Entry* first
+cdef Blob meetings
 cdef int listener
 cdef object address, starting
 
 
 def _reset():
     """A forked child has no thread, and must not keep its parent's port open."""
-    global first, address, starting
+    global first, meetings, address, starting
     pthread_mutex_init(&mutex, NULL)
     if address is not None:
         close(listener)
-    first, address, starting = NULL, None, threading.Lock()
+    first, meetings, address, starting = NULL, Blob(NULL, 0), None, threading.Lock()
 
 
 _reset()
 os.register_at_fork(after_in_child=_reset)
 
 
-def question(bytes key not None, bytes report not None) -> bytes:
-    return key + struct.pack("Q", len(report)) + report
+def question(bytes key not None, bytes statement not None, bint wants_whereabouts) -> bytes:
+    return key + struct.pack("II", wants_whereabouts, len(statement)) + statement
 
 
 def listen(host: str) -> tuple[str, int]:
@@ -91,9 +124,9 @@ def listen(host: str) -> tuple[str, int]:
             return address
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN) as server:
-            server.setblocking(True)
-            # A client that says nothing is not accepted, and so delays nobody.
-            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, 30)
+            server.setblocking(False)
+            # A client that says nothing is not accepted, and so takes nobody's place.
+            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, LONGEST_STAY)
             bound, listener = server.getsockname()[:2], server.fileno()
             if pthread_create(&thread, NULL, serve, NULL):
                 raise OSError("no thread could be started")
@@ -103,62 +136,208 @@ def listen(host: str) -> tuple[str, int]:
         return address
 
 
-cdef void* serve(void* unused) noexcept nogil:
-    cdef timeval patience = timeval(0, 100000)  # a client that stops halfway must not block us
-    while True:
-        client = accept4(listener, NULL, NULL, SOCK_CLOEXEC)
-        if client < 0:
-            usleep(10000)
-            continue
-        setsockopt(client, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience))
-        setsockopt(client, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience))
-        answer(client)
-        close(client)
+def set_meetings(bytes text not None) -> None:
+    """Says in which calls this process waits for ranks that no history of its own lists."""
+    replace(&meetings, text)
 
 
-cdef void answer(int client) noexcept nogil:
-    cdef Question asked
-    cdef Entry* entry
-    if recv(client, &asked, sizeof(asked), MSG_DONTWAIT) != sizeof(asked):
-        return
+cdef int replace(Blob* blob, bytes data) except -1:
+    cdef Blob fresh = Blob(<char*>malloc(len(data) + 1), len(data))
+    if fresh.data == NULL:
+        raise MemoryError
+    memcpy(fresh.data, <char*>data, fresh.length)
     pthread_mutex_lock(&mutex)
-    entry = first
-    while entry != NULL and memcmp(entry.key, asked.key, KEY):
-        entry = entry.next
-    if entry == NULL:
-        send(client, b"?", 1, MSG_NOSIGNAL)
-    elif sizeof(Summary) <= asked.length <= longest_report(entry.log.size):
-        swap_reports(client, entry, asked.length)
+    free(blob.data)
+    blob[0] = fresh
     pthread_mutex_unlock(&mutex)
+    return 0
 
 
-cdef void swap_reports(int client, Entry* entry, size_t length) noexcept nogil:
-    cdef Summary* theirs = <Summary*>malloc(length)
-    cdef char* own = <char*>malloc(longest_report(entry.log.size))
-    if theirs != NULL and own != NULL and recv(client, theirs, length, MSG_WAITALL) == length:
-        if 0 <= theirs.rank < entry.log.size:
-            free(entry.notes[theirs.rank].report)
-            entry.notes[theirs.rank] = Note(theirs, length)
-            theirs = NULL
-        send(client, own, write_report(entry.log, own), MSG_NOSIGNAL)
-    free(theirs)
-    free(own)
+cdef void* serve(void* unused) noexcept nogil:
+    cdef Client clients[MOST_CLIENTS]
+    cdef pollfd sockets[MOST_CLIENTS + 1]  # the listener follows the clients
+    cdef int count = 0, index, oldest, accepted
+    cdef timespec now
+    while True:
+        sockets[count] = pollfd(listener, POLLIN, 0)
+        poll(sockets, count + 1, 1000 if count else -1)
+        clock_gettime(CLOCK_MONOTONIC, &now)
+        for index in range(count - 1, -1, -1):
+            if (
+                sockets[index].revents and not advance(&clients[index], &sockets[index])
+                or now.tv_sec - clients[index].since > LONGEST_STAY
+            ):
+                count = dismiss(clients, sockets, index, count)
+        accepted = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK)
+        if accepted < 0:
+            if errno != EAGAIN:  # such as a lack of descriptors, which poll would report at once
+                usleep(10000)
+            continue
+        if count == MOST_CLIENTS:  # an honest client asks again
+            oldest = 0
+            for index in range(count):
+                if clients[index].since < clients[oldest].since:
+                    oldest = index
+            count = dismiss(clients, sockets, oldest, count)
+        memset(&clients[count], 0, sizeof(Client))
+        clients[count].since, sockets[count] = now.tv_sec, pollfd(accepted, POLLIN, 0)
+        count += 1
+        if not advance(&clients[count - 1], &sockets[count - 1]):
+            count = dismiss(clients, sockets, count - 1, count)
+
+
+cdef int dismiss(Client* clients, pollfd* sockets, int index, int count) noexcept nogil:
+    close(sockets[index].fd)
+    free(clients[index].message.data)
+    clients[index], sockets[index] = clients[count - 1], sockets[count - 1]
+    return count - 1
+
+
+cdef bint advance(Client* client, pollfd* connection) noexcept nogil:
+    """Does what can be done without waiting. Returns whether there is more to do."""
+    cdef Py_ssize_t moved
+    cdef Blob part
+    while True:
+        part = client.message if client.has_asked else Blob(<char*>&client.asked, sizeof(Question))
+        if client.done < part.length:
+            part = Blob(part.data + client.done, part.length - client.done)
+            if connection.events == POLLOUT:
+                moved = send(connection.fd, part.data, part.length, MSG_NOSIGNAL)
+            else:
+                moved = recv(connection.fd, part.data, part.length, 0)
+            if moved <= 0:
+                return moved < 0 and errno in (EAGAIN, EINTR)
+            client.done += moved
+        elif connection.events == POLLOUT:
+            return False
+        else:
+            pthread_mutex_lock(&mutex)
+            take_next_step(client, connection)
+            pthread_mutex_unlock(&mutex)
+            if client.message.data == NULL:
+                return False
+
+
+cdef void take_next_step(Client* client, pollfd* connection) noexcept nogil:
+    """After the question's head it makes room for the rest, and after that for the answer."""
+    cdef Entry* entry = first
+    cdef size_t length = client.asked.length
+    while entry != NULL and memcmp(own_card(entry) + CARD - KEY, client.asked.key, KEY):
+        entry = entry.next
+    client.done = 0
+    if not client.has_asked:
+        client.has_asked = True
+        # Closing on unread data would lose the answer, so even a stranger's question is read.
+        if length <= LONGEST_REMARKS + (longest_report(entry.log.size) if entry != NULL else 0):
+            client.message = Blob(<char*>malloc(length + 1), length)
+        return
+    if entry == NULL or not keep_note(entry, client.message):
+        free(client.message.data)
+    connection.events = POLLOUT
+    if entry == NULL:
+        client.message = Blob(<char*>calloc(1, sizeof(uint64_t)), sizeof(uint64_t))
+    else:
+        client.message = answer(entry, client.asked.wants_whereabouts)
+
+
+cdef inline char* own_card(const Entry* entry) noexcept nogil:
+    return entry.placed + entry.log.summary.rank * CARD
+
+
+cdef bint keep_note(Entry* entry, Blob note) noexcept nogil:
+    cdef Head* head = <Head*>note.data
+    if note.length < sizeof(Head) or head.size != entry.log.size:
+        return False
+    if not 0 <= head.rank < head.size or head.rank == entry.log.summary.rank:
+        return False
+    memcpy(entry.placed + head.rank * CARD, head.card, CARD)
+    free(entry.notes[head.rank].data)
+    entry.notes[head.rank] = note
+    entry.notes_taken += 1
+    return True
+
+
+cdef uint64_t count_calls() noexcept nogil:
+    """Changes with every call of this process, and is never 0."""
+    cdef uint64_t calls = 1
+    cdef Entry* entry = first
+    while entry != NULL:
+        calls += entry.log.summary.number
+        entry = entry.next
+    return calls
+
+
+cdef size_t list_waits(const Entry* asked, char* cards) noexcept nogil:
+    """Our cards in the other communicators where we may wait, or have just given up waiting."""
+    cdef uint64_t calls = count_calls()
+    cdef size_t length = 0
+    cdef Entry* entry = first
+    while entry != NULL:
+        if entry != asked and (
+            entry.calls_at_stall == calls
+            or entry.log.summary.state == ACTIVE
+            and entry.log.summary.finished < entry.log.summary.number
+        ):
+            memcpy(cards + length, own_card(entry), CARD)
+            length += CARD
+        entry = entry.next
+    return length
+
+
+cdef char* put(Head* head, int part, char* end, Blob blob) noexcept nogil:
+    if blob.length:
+        memcpy(end, blob.data, blob.length)
+    head.lengths[part] = blob.length
+    return end + blob.length
+
+
+cdef Blob answer(const Entry* entry, bint with_whereabouts) noexcept nogil:
+    """A length and the statement. Needs the mutex. Its data is NULL if memory ran out."""
+    cdef Blob placed = Blob(entry.placed, entry.log.size * CARD)
+    cdef size_t room = longest_report(entry.log.size) + entry.remarks.length
+    cdef Entry* other = first
+    if with_whereabouts:
+        room += placed.length + entry.unplaced.length + meetings.length
+        while other != NULL:
+            room, other = room + CARD, other.next
+    cdef uint64_t* length = <uint64_t*>malloc(sizeof(uint64_t) + sizeof(Head) + room)
+    if length == NULL:
+        return Blob(NULL, 0)
+    cdef Head* head = <Head*>(length + 1)
+    cdef char* end = <char*>(head + 1)
+    memset(head, 0, sizeof(Head))
+    head.rank, head.size = entry.log.summary.rank, entry.log.size
+    memcpy(head.card, own_card(entry), CARD)
+    head.lengths[<int>REPORT] = write_report(entry.log, end)
+    end = put(head, REMARKS, end + head.lengths[<int>REPORT], entry.remarks)
+    if with_whereabouts:
+        end = put(head, UNPLACED, put(head, PLACED, end, placed), entry.unplaced)
+        head.lengths[<int>ELSEWHERE] = list_waits(entry, end)
+        end = put(head, MEETINGS, end + head.lengths[<int>ELSEWHERE], meetings)
+    length[0] = end - <char*>head
+    return Blob(<char*>length, end - <char*>length)
 
 
 @cython.no_gc
 cdef class ServedHistory:
-    """While this object lives, the server gives the history to any client that has the key."""
+    """While this object lives, the server gives the history to any client that has the key.
+
+    `cards` has one for each rank. The key is the one on this rank's own.
+    """
 
     cdef Entry entry
     cdef readonly History history
 
-    def __cinit__(self, bytes key not None, History history not None) -> None:
+    def __cinit__(self, bytes cards not None, History history not None) -> None:
         global first
+        if len(cards) != history.log.size * CARD:
+            raise ValueError(f"{len(cards)} bytes are not the cards of {history.log.size} ranks")
         self.history, self.entry.log = history, &history.log
-        memcpy(self.entry.key, <char*>key, min(len(key), KEY))
-        self.entry.notes = <Note*>calloc(history.log.size, sizeof(Note))
-        if self.entry.notes == NULL:
+        self.entry.placed = <char*>malloc(len(cards))
+        self.entry.notes = <Blob*>calloc(history.log.size, sizeof(Blob))
+        if self.entry.notes == NULL or self.entry.placed == NULL:
             raise MemoryError
+        memcpy(self.entry.placed, <char*>cards, len(cards))
         pthread_mutex_lock(&mutex)
         self.entry.next = first
         first = &self.entry
@@ -173,14 +352,68 @@ cdef class ServedHistory:
             link[0] = self.entry.next
         pthread_mutex_unlock(&mutex)
         for rank in range(self.entry.log.size if self.entry.notes != NULL else 0):
-            free(self.entry.notes[rank].report)
+            free(self.entry.notes[rank].data)
         free(self.entry.notes)
+        free(self.entry.placed)
+        free(self.entry.unplaced.data)
+        free(self.entry.remarks.data)
 
-    def note_from(self, int rank) -> bytes:
-        """The report that came with that rank's latest question, or nothing."""
-        cdef Note* note = &self.entry.notes[rank]
+    @property
+    def notes_taken(self) -> int:
+        return self.entry.notes_taken
+
+    def set_remarks(self, bytes remarks not None) -> None:
+        replace(&self.entry.remarks, remarks)
+
+    def set_unplaced(self, bytes cards not None) -> None:
+        replace(&self.entry.unplaced, cards)
+
+    def note_stall(self) -> None:
+        """Until this process makes another call, it counts as waiting here."""
         pthread_mutex_lock(&mutex)
+        self.entry.calls_at_stall = count_calls()
+        pthread_mutex_unlock(&mutex)
+
+    cdef char* _slot(self, int rank) except NULL:
+        if not 0 <= rank < self.entry.log.size:
+            raise IndexError(rank)
+        return self.entry.placed + rank * CARD
+
+    def card(self, int rank) -> bytes:
+        cdef Blob card = Blob(self._slot(rank), CARD)
+        return read(&card)
+
+    def place(self, int rank, bytes card not None) -> None:
+        """Fills a blank. A card that came with its rank's own question is never replaced."""
+        cdef char* slot = self._slot(rank)
+        cdef bytes blank = bytes(CARD)
+        pthread_mutex_lock(&mutex)
+        if len(card) == CARD and not memcmp(slot, <char*>blank, CARD):
+            memcpy(slot, <char*>card, CARD)
+        pthread_mutex_unlock(&mutex)
+
+    def statement(self, bint with_whereabouts) -> bytes:
+        pthread_mutex_lock(&mutex)
+        cdef Blob made = answer(&self.entry, with_whereabouts)
+        pthread_mutex_unlock(&mutex)
+        if made.data == NULL:
+            raise MemoryError
         try:
-            return (<char*>note.report)[:note.length] if note.length else b""
+            return made.data[sizeof(uint64_t):made.length]
         finally:
-            pthread_mutex_unlock(&mutex)
+            free(made.data)
+
+    def notes(self) -> list[bytes]:
+        """The statement that came with each rank's latest question."""
+        cdef Blob* notes = self.entry.notes
+        cdef int rank
+        return [read(&notes[rank]) for rank in range(self.entry.log.size) if notes[rank].length]
+
+
+cdef bytes read(const Blob* blob):
+    """Making bytes never starts a collection, which could free an entry and need the mutex."""
+    pthread_mutex_lock(&mutex)
+    try:
+        return blob.data[:blob.length]
+    finally:
+        pthread_mutex_unlock(&mutex)

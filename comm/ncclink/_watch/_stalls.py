@@ -5,6 +5,7 @@ from .._bindings._nccl import INVALID_USAGE, REMOTE_ERROR
 from .._handle._handle import Handle
 from .._handle._history import CUT_OFF, TIMED_OUT, read_report
 from ._diagnosis import Verdict, describe, diagnose, latest_unfinished
+from ._survey import take_survey
 
 _MOST_LISTED = 8
 
@@ -47,7 +48,7 @@ def investigate(
     lines = ["a peer may have died or made another call, but which cannot be told from here"]
     if handle.directory is not None:
         try:
-            survey = handle.directory.survey(data, handle.size, timed_out)
+            survey = take_survey(handle.directory, timed_out)
         except OSError as error:
             lines[0] += f" ({error})"
         else:

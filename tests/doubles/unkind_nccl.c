@@ -45,6 +45,8 @@ struct ncclComm {
     ncclComm_t linked, grows;  /* the child whose flag it sets too; the parent that it waits on */
     int link_dangles;
     void *stuck;               /* an event behind work that waits for a dead peer */
+    int stuck_turn;            /* among all the communicators' stuck work */
+    int is_revoking;
     int has_launch;
     float factors[256];
     void *stream;
@@ -56,7 +58,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char log_text[1 << 22], last_error[256];
 static size_t log_length;
 static _Atomic int open_groups; /* in all threads */
-static _Atomic int leaks;
+static _Atomic int leaks, stuck_turns;
 static _Thread_local struct {
     int depth, stray, error, count, endings;
     ncclComm_t comms[256];
@@ -150,12 +152,31 @@ static void raise_flag(ncclComm_t comm, const char *name) {
     comm->stopping = 1;
 }
 
+static int is_stuck(ncclComm_t comm) {
+    return comm->alive && !comm->stopping && comm->stuck && cudaEventQuery(comm->stuck) &&
+           cudaEventQuery(comm->stuck); /* new work is never done when it is first asked about */
+}
+
+/* A kernel sees the abort flag only once it runs. */
+static int is_queued_behind_another(ncclComm_t comm) {
+    for (ncclComm_t other = pool; other < pool + 64; other++)
+        if (other->stuck_turn < comm->stuck_turn && other->device == comm->device &&
+            other->stream == comm->stream && is_stuck(other))
+            return 1;
+    return 0;
+}
+
+/* For a revoke or a shrink. It lowers the flag even if an abort has raised that too. */
+static void drain(ncclComm_t comm) {
+    while (is_queued_behind_another(comm)) usleep(1000);
+    standin_complete_all();
+    comm->stopping = comm->is_revoking = 0;
+}
+
 /* Freeing memory waits for every kernel on the device. */
 static int release(ncclComm_t comm) {
     for (ncclComm_t other = pool; other < pool + 64; other++) {
-        while (other->alive && other->device == comm->device && !other->stopping && other->stuck &&
-               other != comm && cudaEventQuery(other->stuck))
-            usleep(1000);
+        while (other != comm && other->device == comm->device && is_stuck(other)) usleep(1000);
         if (other->alive && other->linked == comm) other->link_dangles = 1;
     }
     leaks += comm->suspended;
@@ -202,6 +223,7 @@ static void abandon(ncclComm_t comm) {
 
 static void complete(ncclComm_t comm) {
     int before;
+    if (comm->is_revoking) drain(comm);
     if (comm->slot) *comm->slot = comm->child;
     if (comm->dividing && comm->child) comm->linked = NULL;
     comm->dividing = NOTHING, comm->grows = NULL;
@@ -212,7 +234,7 @@ static void complete(ncclComm_t comm) {
         if (unkind_peer_dead && !comm->whole) {
             standin_stall(comm->stream);
             if (!comm->stuck) cudaEventCreateWithFlags(&comm->stuck);
-            cudaEventRecord(comm->stuck, comm->stream);
+            cudaEventRecord(comm->stuck, comm->stream), comm->stuck_turn = ++stuck_turns;
         }
         if (before != comm->device) cudaSetDevice(before);
     }
@@ -301,7 +323,8 @@ int ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *out, ncclConf
 
 int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
     use(comm, "GetAsyncError");
-    if (comm->polls_left && !misses_peer(comm) && --comm->polls_left == 0) complete(comm);
+    int waits = misses_peer(comm) || (comm->is_revoking && is_queued_behind_another(comm));
+    if (comm->polls_left && !waits && --comm->polls_left == 0) complete(comm);
     *state = comm->polls_left ? ncclInProgress : comm->sticky ? comm->sticky : unkind_async_error;
     return ncclSuccess;
 }

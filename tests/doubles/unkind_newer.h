@@ -21,7 +21,7 @@ int ncclCommShrink(ncclComm_t comm, int *ranks, int count, ncclComm_t *out, nccl
         forbid(i && ranks[i] == ranks[i - 1], "Shrink", "a rank is listed twice");
         rank -= ranks[i] < comm->rank;
     }
-    if (flags) raise_flag(comm, "Shrink"), standin_complete_all(), comm->stopping = 0;
+    if (flags) raise_flag(comm, "Shrink"), drain(comm);
     *out = NULL;
     comm->child = new_comm(comm->size - count, rank, config);
     if (!config) comm->child->blocking = comm->blocking;
@@ -29,7 +29,7 @@ int ncclCommShrink(ncclComm_t comm, int *ranks, int count, ncclComm_t *out, nccl
     link_child(comm, 0, ++comm->children);
     comm->slot = out, comm->dividing = SHRINK;
     comm->never_ends = comm->left_unfinished == SHRINK && comm->child->size > 1;
-    return start_quietly(comm);
+    return now_or_at_group_end(start_quietly, comm);
 }
 
 int ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId *id) {
@@ -55,8 +55,7 @@ int ncclCommGrow(ncclComm_t comm, int size, ncclUniqueId *id, int rank, ncclComm
 static int finish_revoke(ncclComm_t comm) {
     forbid(comm->users, "Revoke", "another thread is inside NCCL on this communicator");
     abandon(comm);
-    standin_complete_all();
-    comm->sticky = comm->stopping = 0, comm->whole = 1;
+    comm->sticky = 0, comm->whole = comm->is_revoking = 1;
     return start(comm);
 }
 

@@ -99,6 +99,37 @@ def test_an_abort_does_not_wait_for_work_that_only_a_later_abort_ends(nccl):
     assert nccl.library.unkind_live_handles() == 0
 
 
+@pytest.mark.parametrize("blocking", MODES)
+@on_unkind()
+def test_an_abort_is_not_lost_in_a_shrink_that_waits_behind_other_work(nccl, blocking):
+    parent = nccl.create(3, blocking=blocking)
+    child = parent.split(0)
+    stick(nccl, parent), stick(nccl, child)
+    nccl.survivor_absent = True
+    in_thread(lambda: child.shrink([2], abort=True))
+    nccl.await_call("Shrink")
+    for comm in (child, parent):
+        in_thread(comm.abort).result(60)
+    nccl.await_no_handles()
+
+
+@pytest.mark.parametrize("blocking", MODES)
+@on_unkind()
+def test_a_shrink_waits_for_another_threads_revoke(nccl, blocking):
+    other, comm = nccl.create(), nccl.create(3, blocking=blocking)
+    stick(nccl, other), stick(nccl, comm)  # the revoke lasts until the other's work ends
+    revoking = in_thread(comm.revoke)
+    nccl.await_call("Revoke")
+    with pytest.raises(TimeoutError):
+        comm.shrink([2], timeout=1.5)
+    shrinking = in_thread(comm.shrink, [2])
+    nccl.cuda.complete_all()
+    revoking.result(60)
+    with shrinking.result(60) as child:
+        assert child.size == 2
+    comm.close(), other.close()
+
+
 @on_unkind()
 def test_a_plain_shrink_never_leaves_its_child_behind_stuck_work(nccl):
     for noticed_by in ("synchronize", "shrink"):

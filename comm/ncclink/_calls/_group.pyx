@@ -286,22 +286,41 @@ cdef int refuse_if_moved(OpenGroup ending) except -1:
     return 0
 
 
-cdef int launch_all(OpenGroup ending) except -1:
+cdef list connecting_handles(OpenGroup ending):
     cdef Entry entry
+    cdef list connecting = []
+    cdef size_t count = 0
+    for entry in ending.entries:
+        count += entry.call.count  # NCCL picks one algorithm for like calls, by their total size
+        if entry.handle.may_connect(&entry.call, count, True) and entry.handle not in connecting:
+            connecting.append(entry.handle)
+    return connecting
+
+
+cdef int end_nccl_group(OpenGroup ending) noexcept:
     cdef int result
-    cdef void* previous = NULL
     # NCCL launches now, and would make a context on whichever device is current.
     cdef Device gpu = (<Handle>ending.handles[0]).gpu if ending.handles else None
-    for entry in ending.entries:
-        if entry.is_ours:
-            entry.handle.history.begin(&entry.call)
-    if gpu is not None:
-        previous = gpu.enter()
+    cdef void* previous = NULL if gpu is None else gpu.enter()
     with nogil:
         result = nccl.calls.group_end()
     if gpu is not None:
         gpu.leave(previous)
+    return result
+
+
+cdef int launch_all(OpenGroup ending) except -1:
+    cdef Entry entry
+    cdef int result = SUCCESS
+    for entry in ending.entries:
+        if entry.is_ours:
+            entry.handle.history.begin(&entry.call)
     try:
+        if connecting := connecting_handles(ending):
+            with connecting[0].guard(connecting, ending.name_for(connecting[0])):
+                result = end_nccl_group(ending)
+        else:
+            result = end_nccl_group(ending)
         return ending.finish(result)
     except BaseException as error:
         for entry in ending.entries:

@@ -45,9 +45,14 @@ cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold, shape)
     return launch_now(handle, caller, call, x, out, hold)
 
 
+cdef inline int issue(Call* call, int size, int rank) noexcept:
+    with nogil:
+        return issue_call(&nccl.calls, call, size, rank)
+
+
 cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) except -1:
     cdef OpenGroup group = current_group() if open_groups else None
-    cdef int result, size = handle.size, rank = handle.rank
+    cdef int result = SUCCESS, size = handle.size, rank = handle.rank
     cdef void* previous = NULL
     cdef bint on_gpu = call.on_stream and handle.gpu is not None
     call.comm = <void*>handle.pointer
@@ -62,8 +67,11 @@ cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) ex
             return group.add(handle, caller, call, x, out, hold)
         follow_partner(handle, call)
         handle.history.begin(call)
-        with nogil:
-            result = issue_call(&nccl.calls, call, size, rank)
+        if handle.may_connect(call, call.count, False):
+            with handle.guard([handle], caller):
+                result = issue(call, size, rank)
+        else:
+            result = issue(call, size, rank)
         if result != SUCCESS:
             handle.check_result(result, caller)
         if handle.nonblocking:

@@ -39,7 +39,11 @@ cdef object run(Handle handle, str caller, function, Call* call, x, out, bint ho
                 group.claims.add_call(caller, call, handle.size, handle.rank)
             expose(handle)
             follow_partner(handle, call)
-        result = function()
+        if call != NULL and group is None and handle.may_connect(call, call.count, False):
+            with handle.guard([handle], caller):
+                result = function()
+        else:
+            result = function()
         if group is None:
             handle.settle(caller)
         if call != NULL and group is not None:

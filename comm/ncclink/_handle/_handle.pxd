@@ -1,14 +1,18 @@
 from .._base._lock cimport Lock
+from .._bindings._call cimport Call
 from .._bindings._cuda cimport Device
 from ._history cimport History
 from ._issued_work cimport IssuedWork
+from ._known_calls cimport KnownCalls
 
 cdef class Handle:
     cdef object __weakref__
     cdef readonly size_t pointer
     cdef readonly int size, rank, device
-    cdef readonly bint owned, closed, aborted, revoked, suspended
-    cdef public bint nonblocking
+    cdef readonly bint owned, closed, aborted, suspended
+    cdef public bint nonblocking, revoked
+    cdef public object guard  # puts a limit on a call that may wait for its peers, or None
+    cdef KnownCalls known_calls
     cdef object compare  # under NCCLINK_CHECK, what launches calls once the ranks agree on them
     cdef object diagnose  # gives the error to raise in place of one that made it unusable
     cdef public object directory  # where the other ranks can be asked about a stall, or None
@@ -27,7 +31,9 @@ cdef class Handle:
     cdef public object origin
     cdef readonly object children
     cdef readonly set unfinished_calls
-    cdef public bint in_helper, has_shared, has_suspended
+    cdef public bint in_slow_call  # the thread that has the lock may be waiting inside NCCL
+    cdef public bint is_draining  # NCCL is ending its work, and will then lower its abort flag
+    cdef public bint has_shared, has_suspended
     cdef public bint is_all_local  # every rank is in this process
     cdef public int stops
     cdef public object grow_id
@@ -42,6 +48,12 @@ cdef class Handle:
         if self.refusal is None and self.is_alive is None and self.lock.try_acquire():
             return 0
         return self.acquire(caller, None)
+
+    cdef inline bint may_connect(self, const Call* call, size_t count, bint in_group) except -1:
+        """Whether the call needs the guard. If so, the next one like it does not."""
+        if self.guard is None or self.nonblocking:
+            return False
+        return self.known_calls.add(call, count, in_group)
 
     cpdef int require_open(self, str caller) except -1
     cpdef int acquire(self, str caller, deadline) except -1

@@ -60,7 +60,7 @@ cdef class Handle:
         self.size, self.rank, self.device, self.timeout = size, rank, device, timeout
         self.gpu = open_gpu(device)
         self.work = IssuedWork(self.gpu)
-        self.lock = Lock()
+        self.lock, self.known_calls = Lock(), KnownCalls()
         self.owners, self.registrations, self.unfinished_slots = {}, [], []
         self.origin = object()  # equal for the ranks of one communicator, where we can tell
         self.children, self.unfinished_calls = collections.Counter(), set()
@@ -221,6 +221,7 @@ cdef class Handle:
             self.require_open(caller)  # another thread's abort is the better explanation
             if async_state(self.pointer) == SUCCESS:
                 self.history.retract()
+                self.known_calls.clear()  # the call may have failed before it connected
                 raise
             self.mark_failed(error)
             raise self.diagnose(self, error) from None

@@ -29,13 +29,26 @@ def evict(handle: Handle, stop: Callable[[], object]) -> int:
     stops = [stop]
 
     def stop_once() -> None:
-        if stops:
+        if stops and not handle.is_draining:  # or NCCL would lower the flag that `stop` raises
             stops.pop()()
 
     _nccl.open_group()
     handle.lock.acquire(stop_once)  # we queue first, so that nobody frees the handle before us
     stop_once()
     return _nccl.close_group()
+
+
+@contextlib.contextmanager
+def draining(handle: Handle) -> Iterator[None]:
+    """For a call in which NCCL raises the abort flag, waits for its kernels, and lowers the flag.
+
+    That wait can be long, since another communicator's kernel may be stuck ahead on the stream.
+    """
+    handle.is_draining = True
+    try:
+        yield
+    finally:
+        handle.is_draining = False
 
 
 @contextlib.contextmanager

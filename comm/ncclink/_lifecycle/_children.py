@@ -13,7 +13,7 @@ from .._config._config import Config
 from .._config._effective import Setting
 from .._config._use import prepare
 from .._handle._handle import Handle
-from ._blocked_calls import aborting_when
+from ._blocked_calls import aborting_when, draining
 from ._closing import abort_unseen, discard
 from ._opening import apply_settings, await_handles, new_handle
 from ._pausing import START_AGAIN, revoke_now, stop_work
@@ -185,21 +185,34 @@ def shrink(
         with contextlib.suppress(NcclError):  # `work` deals with it
             parent.synchronize(deadline)
 
+    def start(slot: _nccl.Slot) -> int:
+        """The group keeps NCCL's wait for its kernels apart from its wait for the other ranks."""
+        with draining(parent):
+            parent.require_unclosed("shrink")
+            _nccl.open_group()
+            result = _newer.shrink(parent.pointer, ranks, stops, slot, child.config)
+            if parent.nonblocking:
+                return _end_group(result)
+        return _end_group(result)
+
     def work() -> Handle:
         if len(ranks) < parent.size - 1:
             child.refuse_after("shrink")
         if _nccl.async_state(parent.pointer) != _nccl.SUCCESS:
             _revoke_for_shrink(parent)
             child.shares = False
-        pointer = child.divide(
-            lambda slot: _newer.shrink(parent.pointer, ranks, stops, slot, child.config)
-        )
+        pointer = child.divide(start)
         return child.adopt(pointer, child.occasion("shrink", *ranks), ranks)
 
     awaited = f"every rank but {ranks} to call shrink with that list"
     return manage(
         parent, deadline, awaited, work, any_state=True, discard=abort_unseen, first=first
     )
+
+
+def _end_group(result: int) -> int:
+    ended = _nccl.close_group()
+    return ended if result == _nccl.SUCCESS else result
 
 
 def _revoke_for_shrink(parent: Handle) -> None:

@@ -188,7 +188,7 @@ def _abort(handle: Handle) -> None:
         if handle.lock.is_mine():  # Ctrl-C came just after it was taken
             handle.lock.release()
         # A thread in an open group holds the lock without waiting for anything.
-        is_stuck = handle.in_helper or not is_any_group_open()
+        is_stuck = handle.in_slow_call or not is_any_group_open()
         if isinstance(error, TimeoutError) and is_stuck and is_possible():
             way = partial(evict, handle, partial(_nccl.abort, handle.pointer))
         else:

@@ -20,6 +20,7 @@ from .._watch._check_mode import checker
 from .._watch._directory import Directory, own_card
 from ._blocked_calls import aborting_when
 from ._closing import abort_unseen, discard, poll
+from ._first_calls import Guard, needs_guard
 from ._garbage_collection import free_dropped
 
 Start = Callable[[_nccl.Slot, int, bytes, int, int], int]  # as `_nccl.init_rank`
@@ -32,6 +33,7 @@ def new_handle(
         pointer, size, rank, device, owned, deadline.seconds, checker(), _stalls.explain
     )
     handle.on_drop = free_dropped
+    handle.guard = Guard if needs_guard(handle) else None
     _watchdog.watch(handle)
     return handle
 

@@ -1,16 +1,17 @@
 """Revoke, suspend and resume, and the memory statistics that go with them."""
 
 import threading
+import time
 from functools import partial
 from typing import NamedTuple
 
 from .._base._errors import Error, UnsupportedError
-from .._base._waiting import Deadline, Timeout, run_on_helper
+from .._base._waiting import SLICE, Deadline, Timeout, run_on_helper
 from .._bindings import _nccl, _newer
 from .._bindings._devices import make_current
 from .._calls._group import refuse_inside_group
 from .._handle._handle import Handle
-from ._blocked_calls import GRACE, evict
+from ._blocked_calls import GRACE, draining, evict
 from ._closing import poll
 from ._slow_calls import finish, manage
 
@@ -39,10 +40,12 @@ def _begin(handle: Handle, caller: str, function: str, timeout: Timeout) -> Dead
 
 
 def revoke_now(handle: Handle, caller: str) -> None:
-    """For a helper thread that has the lock."""
+    """For a helper thread that has the lock. NCCL allows one revoke, so only an abort ends it."""
     if not handle.revoked:
         handle.mark_stopped(caller, revoked=True)
-        finish(handle, caller, _newer.call_with_flags("ncclCommRevoke", handle.pointer, 0))
+        with draining(handle):
+            _nccl.check(_newer.call_with_flags("ncclCommRevoke", handle.pointer, 0), caller)
+            poll(handle.pointer, caller, handle.is_closed)
 
 
 def revoke(handle: Handle, timeout: Timeout) -> None:
@@ -60,21 +63,24 @@ def stop_work(handle: Handle, deadline: Deadline) -> None:
     handle.mark_stopped(deadline.caller)
     handle.stall_family("the work of one that shares its resources was stopped")
     _nccl.stop_host_waits(handle.pointer)
-    grace = Deadline(deadline.caller, GRACE)
-    try:
-        while handle.in_helper:
-            grace.pause("an earlier call")
-    except TimeoutError:
-        _revoke_under_helper(handle, deadline)
+    grace, stops = Deadline(deadline.caller, GRACE), handle.stops
+    while handle.in_slow_call and handle.stops == stops:  # a later stop takes over from this one
+        if handle.is_draining:
+            deadline.pause("NCCL to stop its work")
+            grace = Deadline(deadline.caller, GRACE)
+        elif grace.remaining() > 0:
+            time.sleep(SLICE / 10)
+        else:
+            return _revoke_under_waiter(handle, deadline)
 
 
-def _revoke_under_helper(handle: Handle, deadline: Deadline) -> None:
+def _revoke_under_waiter(handle: Handle, deadline: Deadline) -> None:
     caller = deadline.caller
     if handle.revoked or not _newer.has("ncclCommRevoke"):
         raise UnsupportedError(
             f"{caller}: an earlier call is still waiting inside NCCL, which can only recover from "
             f"that once, from version 2.28.7; {START_AGAIN}"
-        ) from None
+        )
 
     def stop() -> None:
         if not handle.is_closed() and not handle.revoked:

@@ -41,7 +41,7 @@ def manage(
         if not turn.take_over():
             raise Error(f"{caller}: it was given up before it began")
         try:
-            handle.in_helper, _stops_at_start.count = True, stops
+            handle.in_slow_call, _stops_at_start.count = True, stops
             make_current(handle.device)
             result = work()
             handle.history.end_step()
@@ -53,7 +53,7 @@ def manage(
                 handle.history.retract()
             raise
         finally:
-            handle.in_helper = False
+            handle.in_slow_call = False
             handle.lock.release()
 
     if first is not None:

@@ -45,7 +45,7 @@ atexit.register(id, _AfterExitHandlers())  # which drops its arguments after the
 
 def was_cut_short(handle: Handle) -> bool:
     """An abort lets the stream drain, so its events alone would report success."""
-    return handle.aborted or handle.failure is not None
+    return handle.aborted or handle.revoked or handle.failure is not None
 
 
 def report_outcome(future: Future, seconds: float, batch: Batch) -> None:

@@ -55,7 +55,7 @@ ncclResult_t run_collective(Comm *comm, Signature call, const char *send, char *
         self->calls[side] = call;
         self->step = comm->step;
         ring(comm);
-        TRY(await(comm, (Condition){all_arrived, lags, NULL}));
+        TRY(await(comm, (Condition){all_arrived, lags, NULL, true}));
         if (done == 0) TRY(check_agreement(comm, side));
         if (!receives) continue;
 

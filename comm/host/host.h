@@ -179,6 +179,7 @@ typedef struct {
     bool (*ready)(Comm *comm, void *context);
     bool (*needs)(Comm *comm, void *context, int peer); /* NULL: a lost peer is no error */
     void *context;
+    bool holds_all; /* no rank leaves before it is ready, so one that has died never finished */
 } Condition;
 Process find_process(int pid);
 bool process_alive(Process process);

@@ -104,6 +104,6 @@ ncclResult_t run_transfers(Comm *comm, Task *tasks) {
     }
     if (unmatched_to_self)
         return fail(ncclInvalidUsage, "a send to self needs its receive in the same group");
-    while (progress.unfinished) TRY(await(comm, (Condition){advance_all, blocked_on, &progress}));
+    while (progress.unfinished) TRY(await(comm, (Condition){advance_all, blocked_on, &progress, false}));
     return progress.result;
 }

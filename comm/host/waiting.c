@@ -89,7 +89,15 @@ static const char *find_lost_peer(Comm *comm, Condition condition, int *lost) {
     return fate;
 }
 
-static ncclResult_t reason_to_stop(Comm *comm, Condition condition, double waited) {
+/* For a rank that has done its part, and was waiting with us. */
+static bool died_waiting(Comm *comm, Condition condition, int peer) {
+    if (!condition.needs || !condition.holds_all) return false;
+    const Member *member = &comm->segment->members[peer];
+    return !process_alive(member->process) && member->presence == ACTIVE &&
+           !condition.ready(comm, condition.context);
+}
+
+static ncclResult_t reason_to_stop(Comm *comm, Condition condition, double waited, unsigned looks) {
     if (comm->cancelled) return fail(ncclInvalidUsage, "the communicator was aborted");
     if (comm->stopping) return fail(ncclInvalidUsage, "the communicator was revoked");
     if (interrupted()) return fail(ncclSystemError, "interrupted while waiting for a peer");
@@ -98,6 +106,9 @@ static ncclResult_t reason_to_stop(Comm *comm, Condition condition, double waite
     /* It may have done its part between our last look and leaving. */
     if (fate && condition.needs(comm, condition.context, peer))
         return fail(ncclRemoteError, "peer rank %d %s", peer, fate);
+    peer = (comm->rank + looks) % comm->size; /* one at a time, since each means reading a file */
+    if (died_waiting(comm, condition, peer))
+        return fail(ncclRemoteError, "peer rank %d has exited or died", peer);
     if (comm->timeout > 0 && waited > comm->timeout)
         return fail(ncclTimeout, "a peer did not make the matching call within the timeout of %g s",
                     comm->timeout);
@@ -116,6 +127,7 @@ ncclResult_t await(Comm *comm, Condition condition) {
     Segment *segment = comm->segment;
     const struct timespec nap = {0, CHECK_MS * 1000000L};
     ncclResult_t result = ncclSuccess;
+    unsigned looks = 0;
     segment->sleepers++;
     while (result == ncclSuccess) {
         uint32_t bell = segment->bell;
@@ -124,7 +136,7 @@ ncclResult_t await(Comm *comm, Condition condition) {
             syscall(SYS_futex, &segment->bell, FUTEX_WAIT, bell, &nap, NULL, 0);
             continue;
         }
-        result = reason_to_stop(comm, condition, now() - start);
+        result = reason_to_stop(comm, condition, now() - start, ++looks);
         checked = now();
     }
     segment->sleepers--;

@@ -105,6 +105,27 @@ def test_a_killed_peer_is_named_and_later_calls_fail_at_once(blocking, call):
     comm.close()
 
 
+@on_ranks(1, [HOST])
+def test_a_peer_that_dies_inside_a_collective_is_named_while_a_third_rank_lags():
+    uid = ncclink.unique_id()
+
+    def die_waiting():
+        comm = Communicator.create(3, 1, uid)
+        # The library runs signal handlers only while it waits, so this rank has then done its part.
+        signal.signal(signal.SIGALRM, lambda *_: comm.history() and os.kill(os.getpid(), 9))
+        signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+        comm.all_reduce(np.ones(1))
+
+    fork(die_waiting)
+    laggard = fork(lambda: (Communicator.create(3, 2, uid), time.sleep(100)))
+    try:
+        with Communicator.create(3, 0, uid, timeout=30) as comm:
+            with pytest.raises(ncclink.NcclError, match="peer rank 1 has exited or died"):
+                comm.all_reduce(np.ones(1))
+    finally:
+        os.kill(laggard, signal.SIGKILL)
+
+
 @on_ranks(2, [HOST])
 def test_a_peer_that_closed_is_named(comm):
     if comm.rank == 0:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import ncclink
-from ncclink._cli._doctor import _problems, _proof, _variables
+from ncclink._cli._doctor import _problems, _proof, _report, _variables
 from ncclink.testing._ranks import _free_port
 from tests import doubles
 from tests.support.optional import installed_nccl, require_torch_with_cuda
@@ -197,6 +197,23 @@ def test_values_that_nccl_misreads_are_named(tmp_path, monkeypatch):
         "NCCL_BUFFSIZE": 4,
     }
     assert [kind for kind, _, _ in _problems._variables({"variables": rows})] == ["misread"] * 4
+
+
+def test_quotes_spaces_and_comments_that_nccl_would_keep_are_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "file"))
+    monkeypatch.setenv("NCCLINK_SECRET", "'never shown' ")
+
+    def cures(line):
+        (tmp_path / "file").write_text(line)
+        rows = _variables.review(23007, set())
+        assert "never shown" not in repr(rows) and all(map(_report._variable, rows))
+        return [cure for _, _, cure in _problems._variables({"variables": rows})]
+
+    for name, value in [("NCCL_NET", "Socket"), ("NCCL_IB_HCA", "^mlx5_0"), ("NCCL_PROTO", "LL")]:
+        for form in ("{}  ", " {}", '"{}"', "'{}'\t", "{} # the usual"):
+            assert cures(f"{name}={form.format(value)}") == [f"write {name}={value} and no more"]
+    for harmless in ("NET=Socket\r\n", "NET=AWS Libfabric", "MAX_CTAS=4 ", "P2P_LEVEL= 2 # PXB"):
+        assert cures(f"NCCL_{harmless}") == []
 
 
 @pytest.mark.parametrize("gpus", [1, 2])

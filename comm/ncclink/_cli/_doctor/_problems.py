@@ -96,6 +96,12 @@ def _variables(found: Facts) -> _Found:
                 f"NCCL reads {row['name']}={row['value']!r} ({row['source']}) as {row['read_as']}"
             )
             yield "misread", problem, "write a plain decimal number, such as 1 for true"
+        if "without_extras" in row:
+            problem = (
+                f"NCCL takes the quotes, spaces or comment in {row['name']}={row['value']!r} "
+                f"({row['source']}) as part of the value"
+            )
+            yield "misread", problem, f"write {row['name']}={row['without_extras']} and no more"
 
 
 def find(found: Facts) -> list[Facts]:

@@ -37,6 +37,8 @@ def _gpus(gpus: Facts) -> list[str]:
 def _variable(row: Facts) -> str:
     if "read_as" in row:
         return f"{row['name']}={row['value']!r} ({row['source']}) is read as {row['read_as']}"
+    if "without_extras" in row:
+        return f"{row['name']}={row['value']!r} ({row['source']}) is read with all its characters"
     if "overrides" in row:
         return f"{row['name']}={row['value']!r} ({row['source']}) overrides {row['overrides']}"
     return f"{row['name']!r} ({row['source']}) looks like {row['probably_meant']}"

@@ -18,7 +18,7 @@ _OTHERS = (
     "ASYNC_ERROR_HANDLING BLOCKING_WAIT DESYNC_DEBUG HOME INCLUDE_DIR LIB_DIR ROOT_DIR VERSION "
     "TIMEOUT"
 )
-_OURS = ("NCCLINK_CHECK", "NCCLINK_LIBRARY")
+_OURS = ("NCCLINK_CHECK", "NCCLINK_LIBRARY", "NCCLINK_SECRET")
 _PREFIX = re.compile(r"(?:NCCLINK|N+C+L+)_(.+)")
 _CLOSE_ENOUGH = 0.8
 _WORDS_FOR_YES, _WORDS_FOR_NO = ("true", "yes", "on", "y"), ("false", "no", "off", "n")
@@ -54,6 +54,14 @@ def _misread_as(name: str, text: str, is_number: bool) -> int | None:
     return None if read == meant else read
 
 
+def _without_extras(name: str, text: str, is_number: bool) -> str | None:
+    """What was meant, if NCCL takes quotes, spaces or a comment as part of a text."""
+    bare = re.sub(r"\s+#.*", "", text).strip().strip("'\"").strip()
+    if bare == text or is_number or _NUMERIC.search(name):
+        return None
+    return None if bare.isdecimal() and parse_int(text) == parse_int(bare) else bare
+
+
 def review(version: int, in_libraries: set[str]) -> list[Facts]:
     fields = {variable: field.name for field in FIELDS.values() for variable in field.variables}
     nccls = {*in_libraries, *fields, *(f"NCCL_{name}" for name in _COMMON.split())} - {*_OURS}
@@ -65,11 +73,14 @@ def review(version: int, in_libraries: set[str]) -> list[Facts]:
         if name in fields:
             row["overrides"] = fields[name]
         is_text = name in fields and FIELDS[fields[name]].type is str
-        if name in nccls and not is_text and "DEBUG" not in name:
-            is_number = name in fields and fields[name] != "cta_policy"  # which has names too
-            if (read := _misread_as(name, text, is_number)) is not None:
+        is_number = name in fields and not is_text and fields[name] != "cta_policy"  # it has names
+        if name in nccls:
+            may_be_number = not is_text and "DEBUG" not in name
+            if may_be_number and (read := _misread_as(name, text, is_number)) is not None:
                 row["read_as"] = read
-        if "overrides" in row or "read_as" in row:
+            elif (bare := _without_extras(name, text, is_number)) is not None:
+                row["without_extras"] = bare
+        if row.keys() & {"overrides", "read_as", "without_extras"}:
             rows.append(row)
         elif name not in known and (meant := _probably_meant(name, known)):
             rows.append({"name": name, "source": where, "probably_meant": meant})

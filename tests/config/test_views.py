@@ -1,13 +1,19 @@
 """Views of the real libraries' configs."""
 
+import copy
+import ctypes
+import dataclasses
 import gc
+import pickle
 import struct
+from unittest import mock
 
 import pytest
 
 import ncclink
 from ncclink import Config
-from tests.support.layouts import SAMPLES, decode, struct_bytes
+from ncclink._config._use import write_into
+from tests.support.layouts import MAGIC, NEWEST, SAMPLES, UNSET, decode, initial_bytes, struct_bytes
 from tests.support.processes import on_unkind
 
 
@@ -64,8 +70,11 @@ def test_cupy_configs_are_viewed_live_and_made_from_ours(nccl):
     gc.collect()
     cupy_nccl.NcclCommunicator(1, ncclink.unique_id(), 0, made).destroy()
     assert decode(nccl.calls("Init")[-1].config[:44]) == fields == Config.view(made).to_dict()
-    with pytest.raises(ncclink.UnsupportedError, match="max_p2p_peers needs .* 2.30.3"):
-        ncclink.cupy.as_config(Config(max_p2p_peers=2))
+    if version < 23003:  # as in cupy-cuda12x, but not in cupy-cuda13x
+        with pytest.raises(ncclink.UnsupportedError, match="max_p2p_peers needs .* 2.30.3"):
+            ncclink.cupy.as_config(Config(max_p2p_peers=2))
+    else:
+        assert Config.view(ncclink.cupy.as_config(Config(max_p2p_peers=2))).max_p2p_peers == 2
     with pytest.raises(ValueError, match="min_ctas=2 is above max_ctas=1"):
         ncclink.cupy.as_config(Config(min_ctas=2, max_ctas=1))
 
@@ -75,18 +84,54 @@ def test_nccl4py_spells_and_places_all_fields_as_we_do():
     import nccl.bindings.nccl
     import nccl.core
 
+    from ncclink.nccl4py._hooks import view_config
+
     dataclass = nccl.core.NCCLConfig(**SAMPLES)
-    copy = Config.view(dataclass)
-    assert copy.to_dict() == SAMPLES
-    copy.max_ctas = 50
+    copied = Config.view(dataclass)
+    assert copied.to_dict() == SAMPLES
+    copied.max_ctas = 50
     assert dataclass.max_ctas == SAMPLES["max_ctas"]
     assert (
         Config.view(nccl.core.NCCLConfig(host_cft_mode=nccl.core.NcclHostCftMode.DEFAULT))
         == Config()
     )
 
+    later = dataclasses.make_dataclass("Later", [("max_ctas", int, None), ("novel", int, None)])
+    with mock.patch.object(nccl.core, "NCCLConfig", later):
+        assert view_config(later(max_ctas=2)) == Config(max_ctas=2)
+        with pytest.raises(ncclink.UnsupportedError, match="sets novel"):
+            view_config(later(novel=0))
+
     ours = Config(**SAMPLES)
     theirs = nccl.bindings.nccl.Config.from_ptr(ours.unsafe_get_ptr())
     assert {name: getattr(theirs, name) for name in SAMPLES} == SAMPLES
     Config.view(theirs).max_ctas = 50
     assert theirs.max_ctas == 50
+
+
+@pytest.mark.parametrize("version", [23007, 24000])
+@on_unkind()
+def test_a_field_of_a_later_nccl_is_kept_or_refused_and_never_lost(version, nccl):
+    # The first new field takes over our padding, and zero is a value like any other.
+    later_fields = struct.pack("iii", 7, 0, UNSET)
+    data = initial_bytes(NEWEST)[:-4] + later_fields
+    struct.pack_into("QII", data, 0, len(data), MAGIC, 24000)
+    theirs = ctypes.create_string_buffer(bytes(data), len(data))
+    view = Config.from_ptr(ctypes.addressof(theirs), theirs)
+    view.max_ctas = 4
+    for other in (view.copy(), copy.copy(view), copy.deepcopy(view), view.replace(min_ctas=None)):
+        assert other == view != Config(max_ctas=4)
+        assert struct_bytes(other.unsafe_get_ptr()) == theirs.raw
+        other.max_ctas = 5
+    assert view.max_ctas == 4
+    with pytest.raises(ncclink.UnsupportedError, match="NCCL 2.40.0.*cannot be pickled"):
+        pickle.dumps(view)
+    with pytest.raises(ncclink.UnsupportedError, match="does not know"):
+        write_into("as_options", Config(), view, version)
+    if version < 24000:
+        with pytest.raises(ncclink.UnsupportedError, match="NCCL 2.30.7 would ignore"):
+            ncclink.Communicator.create(1, 0, ncclink.unique_id(), config=view)
+        struct.pack_into("i", theirs, len(data) - 12, UNSET)
+        assert pickle.loads(pickle.dumps(view)) == Config(max_ctas=4)
+    ncclink.Communicator.create(1, 0, ncclink.unique_id(), config=view).close()
+    assert nccl.calls("Init")[-1].config == theirs.raw

@@ -5,6 +5,7 @@ from typing import Any
 from .._base import _arguments
 from .._base._adapters import hooks_for
 from .._base._errors import UnsupportedError
+from .._base._versions import format_version
 from .._bindings import _nccl
 from ._effective import Setting, effective_settings
 from ._members import Members
@@ -56,12 +57,15 @@ class Config(Members):
         return {name: value for name in FIELDS if (value := getattr(self, name)) is not None}
 
     def copy(self) -> "Config":
-        """A config with the same fields and memory of its own."""
+        """A config with memory of its own and the same fields, even those of a later NCCL."""
         return self.replace()
 
     def replace(self, **changes: Value) -> "Config":
         """A copy with some fields changed."""
-        return Config(**dict[str, Any](self.to_dict() | changes))
+        config = Config()
+        config._struct = self._struct.to_copy_into()
+        Config.__init__(config, **dict[str, Any](self.to_dict() | changes))
+        return config
 
     def effective(self) -> dict[str, Setting]:
         """Loads NCCL, and returns for each field the `value` that it will use, and its `source`.
@@ -72,15 +76,34 @@ class Config(Members):
         return effective_settings(self.to_dict(), _nccl.version())
 
     def __eq__(self, other: object) -> bool:
-        return self.to_dict() == other.to_dict() if isinstance(other, Config) else NotImplemented
+        if not isinstance(other, Config):
+            return NotImplemented
+        is_rest_equal = self._struct.unknown_values == other._struct.unknown_values
+        return is_rest_equal and self.to_dict() == other.to_dict()
 
     def __repr__(self) -> str:
         return f"Config({', '.join(f'{k}={v!r}' for k, v in self.to_dict().items())})"
 
+    def __copy__(self) -> "Config":
+        return self.copy()
+
+    def __deepcopy__(self, _memo: object) -> "Config":
+        return self.copy()
+
     def __reduce__(self) -> tuple[Any, ...]:
+        refuse_unknown_fields("Config", self, "cannot be pickled", "upgrade ncclink")
         return Config, (), (_PICKLE_FORMAT, self.to_dict())
 
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
         if state[0] != _PICKLE_FORMAT or not state[1].keys() <= FIELDS.keys():
             raise UnsupportedError("this Config was pickled by a newer ncclink; upgrade to open it")
         Config.__init__(self, **state[1])
+
+
+def refuse_unknown_fields(caller: str, config: Config, fate: str, cure: str) -> None:
+    """For the uses of a config that would lose a field of a later NCCL's."""
+    if config._struct.unknown_values:
+        raise UnsupportedError(
+            f"{caller}: the config is that of NCCL {format_version(config._struct.version)}, and "
+            f"sets a field that ncclink does not know, which {fate}; leave it unset, or {cure}"
+        )

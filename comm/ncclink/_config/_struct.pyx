@@ -26,8 +26,9 @@ cdef extern from "config.h":
         const char* help
     const ConfigField* config_fields
 
-cdef size_t HEADER_BYTES = 16
+cdef size_t HEADER_BYTES = 16, LARGEST_STRUCT = 4096
 cdef dict interned = {}
+NEWEST_VERSION: Final[int] = NEWEST_CONFIG_VERSION
 
 
 class Field(NamedTuple):
@@ -58,6 +59,10 @@ FIELDS: Final[dict[str, Field]] = {
     config_fields[index].name.decode(): describe(&config_fields[index])
     for index in range(CONFIG_FIELD_COUNT)
 }
+cdef size_t KNOWN_BYTES = max([
+    field.offset + (sizeof(char*) if field.type is str else sizeof(int))
+    for field in FIELDS.values()
+])
 
 
 cdef void initialise(ncclConfig_t* config) noexcept:
@@ -112,8 +117,8 @@ cdef class ConfigStruct:
                 f"Config.from_ptr: the struct at {address:#x} has the magic {foreign.magic:#x}, "
                 f"not {MAGIC:#x}; {cure}"
             )
-        cdef size_t size = min(foreign.size, sizeof(ncclConfig_t))
-        if size < HEADER_BYTES or not is_readable(address + size - 1):
+        cdef size_t size = foreign.size
+        if not HEADER_BYTES <= size <= LARGEST_STRUCT or not is_readable(address + size - 1):
             raise ValueError(
                 f"Config.from_ptr: the struct at {address:#x} has the impossible size "
                 f"{foreign.size}; {cure}"
@@ -128,6 +133,29 @@ cdef class ConfigStruct:
     @property
     def address(self) -> int:
         return <size_t>self.memory
+
+    cdef bint is_later(self) noexcept:
+        """Whether it may have fields that we do not know. One may lie in our struct's padding."""
+        return self.size > (
+            KNOWN_BYTES if self.version > NEWEST_CONFIG_VERSION else sizeof(ncclConfig_t)
+        )
+
+    def to_copy_into(self) -> ConfigStruct:
+        """A struct with memory of its own, and the fields of this one that we do not know."""
+        if not self.is_later():
+            return ConfigStruct()
+        memory = bytearray(self.memory[:self.size])
+        # Those fields may point into the owner's memory.
+        return ConfigStruct.over(<size_t><char*>memory, (memory, self.owner))
+
+    @property
+    def unknown_values(self) -> dict[int, int]:
+        """The words that are set beyond our fields, by offset. Zero may be padding, so is not."""
+        words = {
+            offset: (<int*>(self.memory + offset))[0]
+            for offset in range(KNOWN_BYTES, self.size - 3 if self.is_later() else 0, 4)
+        }
+        return {offset: word for offset, word in words.items() if word not in (0, INT_MIN)}
 
     cdef char* place(self, field) except? NULL:
         # Size alone is not enough: some fields took over an older struct's padding.

@@ -2,10 +2,10 @@
 
 from .._base._errors import UnsupportedError, warn
 from .._base._versions import format_version
-from ._config import Config
+from ._config import Config, refuse_unknown_fields
 from ._effective import CONFIG, DEFAULT, Setting, effective_settings
 from ._fields import VALUE_SINCE
-from ._struct import FIELDS
+from ._struct import FIELDS, NEWEST_VERSION
 
 _MOST_RMA_CONTEXTS = 65536
 _WHY_CHANGED = {
@@ -25,6 +25,9 @@ def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str
                 f"{caller}: config field {name}={value!r} needs NCCL {format_version(needed)}, "
                 f"but {format_version(version)} is loaded; leave it unset, or upgrade NCCL"
             )
+    if version <= NEWEST_VERSION:
+        fate = f"NCCL {format_version(version)} would ignore"
+        refuse_unknown_fields(caller, copy, fate, "upgrade NCCL")
     _check_combinations(caller, copy)
 
     settings = effective_settings(fields, version)
@@ -50,6 +53,7 @@ def write_into(caller: str, theirs: object, config: object, version: int) -> Non
     """Makes another library's struct hold exactly the fields of `config`."""
     target = Config.view(theirs)
     source, _ = prepare(caller, Config.view(config), version)
+    refuse_unknown_fields(caller, source, "would be lost", "upgrade ncclink")
     for name in FIELDS:
         setattr(target, name, getattr(source, name))
 

@@ -1,10 +1,12 @@
 """What the core asks about nccl4py's objects."""
 
+import dataclasses
+
 import nccl.bindings.nccl
 import nccl.core
 
 from .._base._adapters import Hooks, Loan
-from .._base._errors import ClosedError
+from .._base._errors import ClosedError, UnsupportedError
 from .._config._config import Config
 from .._config._struct import FIELDS
 from ._lent import LentCommunicator, require_shared_library
@@ -16,8 +18,14 @@ def view_config(obj: object) -> Config | None:
     if isinstance(obj, nccl.bindings.nccl.Config):
         return Config.from_ptr(obj.ptr, owner=obj)
     if isinstance(obj, nccl.core.NCCLConfig):  # a dataclass with no C struct, so this is a copy
-        values = {name: getattr(obj, name, None) for name in FIELDS}
-        return Config(**{name: value for name, value in values.items() if value != _UNSET})
+        values = {each.name: getattr(obj, each.name) for each in dataclasses.fields(obj)}
+        values = {name: value for name, value in values.items() if value not in (None, _UNSET)}
+        if unknown := sorted(values.keys() - FIELDS.keys()):
+            raise UnsupportedError(
+                f"nccl4py's config sets {', '.join(unknown)}, which ncclink does not know; leave "
+                "it unset, or upgrade ncclink"
+            )
+        return Config(**values)
     return None
 
 

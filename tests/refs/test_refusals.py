@@ -123,12 +123,12 @@ class Explodes:
         return os._exit, (9,)
 
 
-def impersonate(comm, caller, terms, body, size=None, magic=b"nclkref2", complains=False):
+def impersonate(comm, caller, terms, body, size=None, magic=_agreement._MAGIC, complains=False):
     """One round of the protocol by hand, as rank 0, with any message."""
     digest = _agreement.hashlib.blake2b(repr(terms).encode(), digest_size=16).digest()
     header = _agreement._HEADER.pack(magic, caller, digest, size or len(body), complains, False)
     comm.all_gather(np.frombuffer(header, "B"))
-    if body and not size and magic == b"nclkref2":
+    if body and not size and magic == _agreement._MAGIC:
         comm.broadcast(np.frombuffer(body, "B").copy(), root=0)
 
 

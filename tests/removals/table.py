@@ -136,8 +136,12 @@ _TABLE = {
     "_transfer/_packing.pyx": [("channel.wait()", "of_host_memory_times_out")],
     "_transfer/_moving.py": [
         *(("channel.follow(streams)", FORMS, "0", each) for each in range(3)),
-        ("channel.lead(streams)", FORMS),
+        ("channel.lead(streams)", "leaves_no_copy_behind"),
+        ("channel.lead(streams)", FORMS, "0", 1),
         *(("channel.wait()", FORMS, "0", each) for each in range(4)),
+    ],
+    "_transfer/_checksums.py": [
+        ("channel.wait()", "checksum_is_in_order", "0", each) for each in range(3)
     ],
     "_watch/_check_mode.py": [("handle.work.hold(channel.host_memory)", "cannot_see_is_named")],
     "_lifecycle/_children.py": [("parent.synchronize(deadline)", "behind_stuck_work")],

@@ -92,6 +92,10 @@ COSTS = {
     "_parameters": "module",
     "_buffers": "module",
     "_modules": "module",
+    "_load_from_state_dict": "load",
+    "_load_state_dict_pre_hooks": "load",
+    "_load_state_dict_post_hooks": "load",
+    "_spec": "shard",
     "_cache": "update",
     "_composable_state": "fsdp [update]",
     "_module_state_mapping": "fsdp [update]",
@@ -198,6 +202,22 @@ def features():
         if caught:
             raise caught[0].message
 
+    def load():
+        from ncclink.torch._compat import loading
+
+        net = torch.nn.Linear(1, 1)
+        net.register_load_state_dict_pre_hook(print)
+        net.register_load_state_dict_post_hook(print)
+        assert loading.sees_values_first(net) and loading.hooks_after_loading(net) == [print]
+
+    def shard():
+        from torch.distributed.tensor import DTensor, Shard
+
+        from ncclink.torch._shards import shard_of
+
+        rows = DTensor.from_local(x, dist.init_device_mesh("cpu", (1,)), [Shard(0)])
+        assert shard_of(rows)[1:] == ((2,), ((0, 2),))
+
     def fsdp():
         from torch.distributed.fsdp import fully_shard
 
@@ -238,7 +258,7 @@ def features():
         assert ncclink.borrow(made).size == 1
 
     simple = (call, op, gradient, export, module, unbox, config, borrow, group, batch, rpc, backend)
-    others = (barrier, update, fsdp, second, threads, transform, real)
+    others = (barrier, update, load, shard, fsdp, second, threads, transform, real)
     return {each.__name__: each for each in (*simple, *others)} | {
         "compile": compiled,
         "lend": lambda: exchange(ncclink.torch.as_process_group(comm)),

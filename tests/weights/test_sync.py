@@ -85,7 +85,7 @@ def test_the_plan_is_kept_until_something_changes(comm):
     assert [plans_made("ac"), plans_made(shape=(3, 2))] == [1, 1]
     assert [plans_made(sender=2), plans_made(sender=2)] == [1, 0]
     with refused(comm, ValueError, "'a' is float32"):
-        plans_made(sender=2, dtype=np.float32)
+        plans_made(sender=2, dtype=lambda _: np.float32)
 
     # Each view of a communicator keeps a plan, and the ranks may hold different ones.
     for view, names in ((comm, "ab"), (ncclink.borrow(comm), "ba"), (comm, "ab")):

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, cast, overload
@@ -45,6 +45,8 @@ class ModuleState(Protocol):
     values: dict[str, Any]
     buffers: set[str]
 
+    def stand_ins(self) -> dict[str, Any]: ...
+
     def load(self, replaced: Mapping[str, Any]) -> None: ...
 
 
@@ -65,6 +67,8 @@ class Hooks:
     lend_handle: Callable[[object, int | None], Loan | None] = lambda owner, device: None
     group_members: Callable[[object], tuple[object, int, int] | None] = lambda group: None
     is_sharded: Callable[[object], bool] = lambda x: False
+    is_bookkeeping: Callable[[str], bool] = lambda attribute: False
+    after_loading: Callable[[object], None] = lambda module: None
     module_state: Callable[[object], ModuleState | None] = lambda module: None
     module_tensors: Callable[[object, bool], dict[str, Any] | None] = lambda module, buffers: None
     extra_states: Callable[[object], dict[str, Any] | None] = lambda module: None
@@ -87,7 +91,7 @@ class TorchHooks(ArrayHooks):
     store_on: Callable[[str, int, int], object]
     rpc_workers: Callable[[], list[Any]]
     shard_of: Callable[[object], tuple[object, tuple[int, ...], Box | None]]
-    outdated_copies: Callable[[Iterable[Any]], list[Callable[[], None]]]
+    outdated_copies: Callable[[Collection[Any], list[Any]], list[Callable[[], None]]]
     bare_names: Callable[[Any, Iterable[str]], dict[str, str]]
     held_at: Callable[[object, str], object]
     modules_along: Callable[[object, str], list[object]]

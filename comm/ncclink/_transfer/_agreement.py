@@ -18,9 +18,10 @@ from .._handle._handle import Handle
 from . import _plain
 
 MOST_BYTES = 128 << 20
-_MAGIC = b"nclkref2"  # the last byte is the protocol's version
+_MAGIC = b"nclkref3"  # the last byte is the protocol's version
 _HEADER = struct.Struct(f"<8s8s16sQ??{HEADER_BYTES - 42}x")
 _MOST_LISTED, _LONGEST_LINE = 20, 500
+_SUM_BYTES = 16
 _T = TypeVar("_T")
 
 
@@ -41,10 +42,13 @@ class Problems:
         try:
             yield
         except Exception as error:
-            is_refusal = isinstance(error, TypeError | ValueError)
-            text = str(error) if is_refusal else f"{type(error).__name__}: {error}"
-            self.add(text.removeprefix(f"{caller}: "), isinstance(error, TypeError))
-            self.cause = error
+            self.add_error(caller, error)
+
+    def add_error(self, caller: str, error: Exception) -> None:
+        is_refusal = isinstance(error, TypeError | ValueError)
+        text = str(error) if is_refusal else f"{type(error).__name__}: {error}"
+        self.add(text.removeprefix(f"{caller}: "), isinstance(error, TypeError))
+        self.cause = error
 
 
 class Heard(NamedTuple):
@@ -87,7 +91,7 @@ class Kept:
     def __init__(self) -> None:
         self.host_memory: object = None  # the bucket, whose pages are slow to fault in again
         self.refs: Any = None
-        self.weights: Any = None
+        self.plans: dict[str, tuple[bytes | None, Any]] = {}  # see `PlanCache`
 
 
 class Agreement:
@@ -102,6 +106,7 @@ class Agreement:
         self._handle, self._caller, self._protocol = handle, caller, protocol or caller
         self.problems = Problems()
         self.aftermath = ""  # ends the message of any failure to communicate
+        self.is_awaited = False  # whether the peers will go on to another round of this call
         self.state = "nothing has changed"  # what a refusal says about the user's data
         self.kept: Kept = handle.kept.setdefault(view, Kept())
         if handle.closed:  # by another thread, a moment ago
@@ -120,15 +125,32 @@ class Agreement:
 
     @contextlib.contextmanager
     def whole_call(self) -> Iterator[None]:
-        """Marks the handle after a Ctrl-C between rounds, since the peers go on to the next."""
+        """The peers go on to the next round, whatever happens here between two.
+
+        So they hear of an error in that round, and a Ctrl-C marks the handle.
+        """
         try:
             yield
+        except Exception as error:
+            if self.is_awaited and self._handle.refusal is None:
+                self.problems.add_error(self._caller, error)
+                self.withdraw()
+            raise
         except BaseException as error:
-            if not isinstance(error, Exception):
-                self._handle.mark_cut_short(self._caller, error)
+            self._handle.mark_cut_short(self._caller, error)
             raise
         finally:
             self.problems.cause = None  # a cycle through its traceback would hold the values
+
+    def withdraw(self) -> None:
+        """Leaves the call with this rank's problems, which the peers raise in their next round."""
+        try:
+            with self.turn():
+                self.round()
+        except (Error, TimeoutError) as error:
+            self._handle.mark_cut_short(self._caller, error)
+        except (TypeError, ValueError):  # which the peers get too
+            pass
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
@@ -145,16 +167,26 @@ class Agreement:
                     error.add_note(f"{self._caller}: {self.aftermath}")
             raise
 
-    def round(self, terms: object = None, message: object = None, flag: bool = False) -> Heard:
-        """Compares `terms`, and shares `message` and `flag`. All raise if any rank has problems."""
-        problems, body = self.problems, b""
-        if message is not None and not problems.lines:
-            body = json.dumps(message, separators=(",", ":")).encode()
-            with problems.collected(self._caller):
+    def round(
+        self,
+        terms: object = None,
+        message: object = None,
+        flag: bool = False,
+        is_last: bool = False,
+    ) -> Heard:
+        """Compares `terms`, and shares `message` and `flag`. All raise if any rank has problems.
+
+        `is_last` says that no round follows this one, unless some rank has set `flag`.
+        """
+        problems, body, digest = self.problems, b"", b""
+        self.is_awaited = False
+        with problems.collected(self._caller):
+            digest = hashlib.blake2b(repr(terms).encode(), digest_size=16).digest()
+            if message is not None and not problems.lines:
+                body = json.dumps(message, separators=(",", ":")).encode()
                 Budget().spend(len(body))
         if problems.lines:
             body = json.dumps([problems.is_type_error, abridged(problems.lines)]).encode()
-        digest = hashlib.blake2b(repr(terms).encode(), digest_size=16).digest()
         own = (_MAGIC, self._protocol.encode(), digest, len(body), bool(problems.lines), flag)
         with self.in_step():
             headers = list(_HEADER.iter_unpack(self._channel.all_gather(_HEADER.pack(*own))))
@@ -166,6 +198,8 @@ class Agreement:
                 for rank in complaints or range(len(headers))
                 if headers[rank][3]
             }
+        any_flag = any(header[5] for header in headers)
+        self.is_awaited = not complaints and (any_flag or not is_last)
         messages = {rank: self.read(rank, json.loads, text) for rank, text in bodies.items()}
         if complaints:
             found = [self.read(rank, _read_problems, messages.get(rank)) for rank in complaints]
@@ -176,7 +210,16 @@ class Agreement:
             ]
             raise self.refusal(lines, all(kind for kind, _ in found)) from problems.cause
         agreed = len({header[2] for header in headers}) == 1
-        return Heard(agreed, digest, any(header[5] for header in headers), messages)
+        return Heard(agreed, digest, any_flag, messages)
+
+    def cancels(self, number: int) -> bool:
+        """A round that tells whether the ranks' numbers add up to zero, modulo 2**128."""
+        modulus = 1 << 8 * _SUM_BYTES
+        self.round()
+        with self.in_step():
+            heard = self._channel.all_gather((number % modulus).to_bytes(_SUM_BYTES))
+            starts = range(0, len(heard), _SUM_BYTES)
+            return sum(int.from_bytes(heard[at : at + _SUM_BYTES]) for at in starts) % modulus == 0
 
     def _check(self, headers: list[tuple[Any, ...]]) -> None:
         for rank, (magic, caller, _, size, _, _) in enumerate(headers):
@@ -197,9 +240,12 @@ class Agreement:
             raise self.malformed(rank, f"{type(error).__name__}: {str(error)[:200]}") from None
 
     def malformed(self, rank: int, reason: str) -> Error:
+        self.is_awaited = False
         return Error(f"{self._caller}: the description from rank {rank} is malformed: {reason}")
 
     def refusal(self, lines: list[str], is_type_error: bool = False) -> Exception:
+        """For what every rank has found alike."""
+        self.is_awaited = False
         listed = "".join(f"\n  {line}" for line in lines)
         return (TypeError if is_type_error else ValueError)(
             f"{self._caller}: refused on every rank, and {self.state}:{listed}"

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._arrays._kind import Unreadable
@@ -27,13 +26,6 @@ def new_view(spec: Spec, device: int) -> View:
             f"is a {spec.library} array, which cannot be made here ({error}); pass into="
         ) from error
     return usable_view(array, device)
-
-
-def outdated_copies(written: Iterable[View]) -> list[Callable[[], None]]:
-    """What to call once these are written. Raises ValueError for one that is itself a copy."""
-    if "torch.distributed.fsdp" not in sys.modules:
-        return []
-    return _adapters.hooks_of("torch").outdated_copies(written)
 
 
 def place_of(view: View) -> object:

@@ -6,14 +6,17 @@ in pieces. The bucket's halves take turns, so one is packed or unpacked while th
 The extra memory is the bucket, and one piece of an array that only its library can rearrange.
 """
 
+import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from .._arrays._views import View, item_size
 from .._base import _adapters
+from .._base._errors import Error
 from .._bindings._tables import COLLECTIVES
-from .._calls._channel import Channel
+from .._calls._channel import DEFAULT_BUCKET, Channel
 from ._memory import boxes
 from ._packing import copy_parts
 from ._schedule import EVERYONE, Message, Part, Schedule
@@ -73,19 +76,19 @@ class Transfer:
                 each if isinstance(each, list) else each.values() for each in (sources, targets)
             )
             streams.update(*(view.streams() for view in itertools.chain(*both)))
-        channel.follow(streams)
-        self._move_all(channel, sources, targets, in_pieces, report)
-        for source, target in self._copies:
-            if address := _address(channel, targets, target):
-                self._copy(channel, sources, [source], address, True)
-            else:
-                for out, back in zip(self._pieces(source), self._pieces(target), strict=True):
-                    self._copy(channel, sources, [out], channel.bucket, True)
-                    self._copy(channel, targets, [back], channel.bucket, False)
-            if report:
-                report(source.size)
-        channel.follow(streams)  # which wrote the strided arrays
-        channel.wait()
+        with in_order_with(channel, streams):
+            self._move_all(channel, sources, targets, in_pieces, report)
+            for source, target in self._copies:
+                if address := _address(channel, targets, target):
+                    self._copy(channel, sources, [source], address, True)
+                else:
+                    for out, back in zip(self._pieces(source), self._pieces(target), strict=True):
+                        self._copy(channel, sources, [out], channel.bucket, True)
+                        self._copy(channel, targets, [back], channel.bucket, False)
+                if report:
+                    report(source.size)
+            channel.follow(streams)  # which wrote the strided arrays
+            channel.wait()
 
     def _move_all(
         self,
@@ -149,35 +152,64 @@ class Transfer:
     def _copy(
         self, channel: Channel, views: Views, parts: list[Part], address: int, packs: bool
     ) -> None:
-        copy_parts(channel, views, parts, address, packs, self._rearrange)
+        stage(channel, views, parts, address, packs, self._half)
 
-    def _rearrange(
-        self, channel: Channel, view: View, part: Part, address: int, packs: bool
-    ) -> None:
-        """Only its library can stride or convert an array, so it goes through a plain one."""
-        kind, streams, item = view.kind, view.streams(), item_size(part.dtype)
-        allocate = _adapters.hooks_of(str(kind.library)).allocate
-        array = view.array[part.index] if part.index else view.array
-        first, last = part.start // item, (part.start + part.size) // item
-        # That leaves the allocator room to waste, and the host's wastes several steps.
-        step = -(-self._half // (8 if view.on_host else 2) // item)
-        shape = tuple(array.shape)
-        cut = (boxes(shape, at, min(at + step, last)) for at in range(first, last, step))
-        for index in itertools.chain.from_iterable(cut) if shape else [()]:
-            piece = array[index]
-            device = None if view.on_host else view.device
-            plain = View(allocate(tuple(piece.shape), part.dtype, device))
-            if packs:
-                kind.assign(plain.array, piece)
-            channel.follow(streams)
-            self._copy(channel, {0: plain}, [Part(0, part.dtype, plain.size)], address, packs)
+
+@contextlib.contextmanager
+def in_order_with(channel: Channel, streams: Collection[int]) -> Iterator[None]:
+    """The block's staging comes after what `streams` hold. It must end by waiting for the channel.
+
+    If an error or Ctrl-C ends it sooner, copies are still queued. The streams then wait for those,
+    or one could overwrite what the program writes next. No copy waits for a peer.
+    """
+    channel.follow(streams)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(Error):  # a broken GPU must not hide the first error
             channel.lead(streams)
-            if view.on_host:
-                channel.wait()
-            if not packs:
-                kind.assign(piece, plain.array)
-            address += plain.size
-            del plain
+        raise
+
+
+def stage(
+    channel: Channel,
+    views: Views,
+    parts: list[Part],
+    address: int,
+    packs: bool,
+    spare_bytes: int = DEFAULT_BUCKET // 2,
+) -> None:
+    """Copies parts to or from consecutive bytes at `address`, with that much extra memory."""
+    copy_parts(channel, views, parts, address, packs, functools.partial(_rearrange, spare_bytes))
+
+
+def _rearrange(
+    spare_bytes: int, channel: Channel, view: View, part: Part, address: int, packs: bool
+) -> None:
+    """Only its library can stride or convert an array, so it goes through a plain one."""
+    kind, streams, item = view.kind, view.streams(), item_size(part.dtype)
+    allocate = _adapters.hooks_of(str(kind.library)).allocate
+    array = view.array[part.index] if part.index else view.array
+    first, last = part.start // item, (part.start + part.size) // item
+    # That leaves the allocator room to waste, and the host's wastes several steps.
+    step = -(-spare_bytes // (8 if view.on_host else 2) // item)
+    shape = tuple(array.shape)
+    cut = (boxes(shape, at, min(at + step, last)) for at in range(first, last, step))
+    for index in itertools.chain.from_iterable(cut) if shape else [()]:
+        piece = array[index]
+        device = None if view.on_host else view.device
+        plain = View(allocate(tuple(piece.shape), part.dtype, device))
+        if packs:
+            kind.assign(plain.array, piece)
+        channel.follow(streams)
+        stage(channel, {0: plain}, [Part(0, part.dtype, plain.size)], address, packs)
+        channel.lead(streams)
+        if view.on_host:
+            channel.wait()
+        if not packs:
+            kind.assign(piece, plain.array)
+        address += plain.size
+        del plain
 
 
 def _address(channel: Channel, views: Views, part: Part) -> int:

@@ -1,16 +1,18 @@
 """The receivers' side of a fetch: where each value goes."""
 
 import copy
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from .._arrays._kind import Unreadable
-from .._arrays._views import View, usable_view
+from .._arrays._views import View
 from .._base import _adapters
 from .._base._arguments import show
 from .._communicator import Communicator
 from .._transfer._agreement import Problems
-from .._transfer._memory import new_view, overlaps, place_of, why_unwritable
+from .._transfer._checks import add_no_array, check_destinations, named_view
+from .._transfer._memory import new_view, place_of
 from .._transfer._spec import Spec
 from ._sharing import Name
 from ._sources import Sources, Values
@@ -41,8 +43,7 @@ class Destinations:
         self.copies: list[tuple[str, View]] = []  # filled from there, or from the owner's value
         self.results: dict[Name, Any] = {}
         self.extra_states: dict[Name, Any] = {}  # the modules that take them
-        self._filled: dict[Name, View] = {}
-        self._places: dict[object, tuple[Name, str]] = {}
+        self.filled: dict[Name, View] = {}  # the arrays of `into` that are written
 
     def choose(self, form: str, identities: Mapping[Name, str], into: object) -> None:
         """Changes nothing that the caller can see."""
@@ -65,12 +66,8 @@ class Destinations:
             else:
                 array = self.results[name] = given[name]
                 if identity not in own or own[identity] is not array:
-                    self._fill(name, moved, spec, array)
-        names = {(identity,): name for name, identity in identities.items()}
-        read = {(identity,): view for identity, view in self._sources.views.items()}
-        for name, other in overlaps(self._filled, read):
-            what = f"the value of refs[{names[other]!r}]" if other in read else f"into[{other!r}]"
-            self._problems.add(f"into[{name!r}] shares memory with {what}, and would overwrite it")
+                    self._admit(name, moved, spec, array)
+        self._fill(identities)
 
     def _match_module(
         self, into: object, given: Mapping[Any, Any], identities: Mapping[Name, str]
@@ -84,6 +81,9 @@ class Destinations:
             theirs = {entries[i].bare_names.get(str(n), n): n for n, i in identities.items()}
             bare = _adapters.hooks_of("torch").bare_names(into, [*given, *extra])
             key = {name: theirs.get(each, name) for name, each in bare.items()}
+            for name, count in Counter(key.values()).items():
+                if count > 1:
+                    self._problems.add(f"into has two tensors that refs would call {name!r}")
             given, extra = ({key[n]: x for n, x in each.items()} for each in (given, extra))
         self.extra_states = {name: part for name, part in extra.items() if name in identities}
         for name, part in extra.items():
@@ -110,40 +110,41 @@ class Destinations:
                 raise ValueError(f"refs[{name!r}] {problem}") from problem.__cause__
         return self.views[moved].array
 
-    def _fill(self, name: Name, moved: str, spec: Spec, array: object) -> None:
-        add = self._problems.add
+    def _admit(self, name: Name, moved: str, spec: Spec, array: object) -> None:
+        add, label = self._problems.add, f"into[{name!r}]"
         try:
-            view = usable_view(array, self._comm.device)
-        except Unreadable as problem:
-            return add(f"into[{name!r}] {problem}", is_type_error=True)
+            view = named_view(label, array, self._comm.device, self._problems)
         except TypeError:
-            return add(f"into[{name!r}] must be an array, not {show(array)}", is_type_error=True)
+            return add_no_array(label, array, self._problems)
+        if view is None:
+            return None
         if view.dtype != spec.dtype or view.shape != spec.shape:
             return add(f"{name!r} is {spec}, but into has {view.dtype} of shape {view.shape}")
-        place = place_of(view)
-        earlier = self._places.get(place)
-        if earlier is not None:
-            if earlier[1] != moved and view.size:
-                add(f"into ties {name!r} to {earlier[0]!r}, but their values are not tied")
-            return None
-        self._places[place] = name, moved
-        source = self._sources.places.get(place)
-        if source is not None:
-            if source != moved and view.size:
-                add(f"into[{name!r}] is the value of another reference, which it would overwrite")
-            return None
-        if reason := why_unwritable(view):
-            return add(f"into[{name!r}] {reason}")
-        self._filled[name] = view
-        if moved in self.views or moved in self._sources.views:
-            self.copies.append((moved, view))
-        else:
-            self.views[moved] = view
+        if (source := self._sources.places.get(place_of(view))) is None:
+            self.filled[name] = view
+        elif source != moved and view.size:
+            add(f"{label} is the value of another reference, which it would overwrite")
         return None
+
+    def _fill(self, identities: Mapping[Name, str]) -> None:
+        own, same = self._sources.views, self._values.same
+        read = {f"the value of refs[{n!r}]": own[i] for n, i in identities.items() if i in own}
+        ties = check_destinations(self.filled, read, self._problems)
+        moved = {name: same.get(identities[name], identities[name]) for name in self.filled}
+        for name, view in self.filled.items():
+            if (first := ties.get(name, name)) != name:
+                if moved[first] != moved[name] and view.size:
+                    self._problems.add(
+                        f"into ties {name!r} to {first!r}, but their values are not tied"
+                    )
+            elif moved[name] in self.views or moved[name] in own:
+                self.copies.append((moved[name], view))
+            else:
+                self.views[moved[name]] = view
 
     def set_extra_states(self, identities: Mapping[Name, str]) -> None:
         for name, part in self.extra_states.items():
-            held = self._values.entries[identities[name]].held
+            held = self._values.entries[identities[name]].own_ref()
             if held is None:
                 part.set_extra_state(self.results[name])
             elif held._source is None or held._source.holder() is not part:

@@ -1,23 +1,26 @@
 """`fetch`: the ranks agree on every name, shape and type, and then the data moves."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from typing import Any
 
-from .._arrays._views import View, note_overwritten
+from .._arrays._views import View
+from .._base import _adapters
 from .._base._arguments import integer
 from .._base._errors import Error
 from .._base._waiting import Timeout
 from .._calls._channel import DEFAULT_BUCKET, Channel
 from .._communicator import Communicator, open_handle
 from .._transfer._agreement import Agreement, abridged
-from .._transfer._memory import outdated_copies
+from .._transfer._checks import Overwritten
 from .._transfer._moving import Transfer, Views
 from .._transfer._packing import picked
+from .._transfer._plans import PlanCache
 from .._transfer._schedule import EVERYONE, Part, Schedule
 from ._destinations import Destinations
-from ._fetch_cache import Arrays, Repeatable, places_among
-from ._sharing import Entry, Name, Refs, Shared, by_name, in_form, shared_in
+from ._register import Entry, Register, register_of
+from ._repeating import Arrays, Plan
+from ._sharing import Name, Refs, by_name, in_form
 from ._sources import Sources, Values
 
 _AFTERMATH = (
@@ -36,15 +39,10 @@ class _Request:
         elif not isinstance(to, Iterable) or isinstance(to, str):
             to = [to]
         self.receivers = sorted({integer("fetch", "to", rank, 0, size - 1) for rank in to})
-        self.arguments = (
-            self.form,
-            [*self.refs],
-            [*self.refs.values()],
-            self.receivers,
-            bucket_bytes,
-        )
+        identities = [ref._id for ref in self.refs.values()]
+        self.arguments = self.form, [*self.refs], identities, self.receivers, bucket_bytes
 
-    def look_up(self, shared: Shared, agreement: Agreement) -> None:
+    def look_up(self, shared: Register, agreement: Agreement) -> None:
         self.identities = {name: ref._id for name, ref in self.refs.items()}
         self.entries: dict[str, Entry] = {}
         for name, identity in self.identities.items():
@@ -79,6 +77,7 @@ def _explain_disagreement(agreement: Agreement, request: _Request, size: int) ->
                 lines.append(f"refs has {name} on rank {has}, but not on rank {lacks}")
             elif first["refs"][name] != other["refs"][name]:
                 lines.append(f"refs[{name}] is another reference on rank {rank} than on rank 0")
+    agreement.round()  # a rank that failed meanwhile says so here
     return agreement.refusal(abridged(lines))
 
 
@@ -113,48 +112,59 @@ class _Fetch:
         self, comm: Communicator, agreement: Agreement, channel: Channel, into: Any
     ) -> None:
         self._comm, self._agreement, self._channel, self._into = comm, agreement, channel, into
-        self._shared = shared_in(agreement)
+        self._shared, self._cache = register_of(agreement), PlanCache[Plan](agreement, "fetch")
+        self.has_written = False
 
-    def _read_arrays(self, request: _Request, owned: list[Any]) -> Arrays:
+    def _read_arrays(self, request: _Request, owned: list[Name]) -> Arrays:
         into = self._into if self._comm.rank in request.receivers else None
-        return Arrays(owned, request.form, into, self._comm.device)
+        return Arrays(
+            [*map(request.refs.__getitem__, owned)], request.form, into, self._comm.device
+        )
 
     def _move(
-        self, transfer: Transfer | None, sources: Views, targets: Views, written: list[View]
+        self,
+        transfer: Transfer | None,
+        sources: Views,
+        targets: Views,
+        names: Collection[Name],
+        written: list[View],
     ) -> None:
-        agreement, needs_pieces, copies = self._agreement, False, []
+        """`written` has the arrays of `into` with those `names`."""
+        agreement, needs_pieces = self._agreement, False
         if transfer is not None:
             with agreement.problems.collected("fetch"):
-                copies = outdated_copies(written)
+                overwritten = Overwritten(names, written)
                 needs_pieces = transfer.prepare(self._channel, sources, targets)
         heard = agreement.round("ready", flag=needs_pieces)
+        agreement.is_awaited = False
         with agreement.in_step():
             if transfer is None or not heard.agreed:
                 raise Error("fetch: the ranks are out of step")
             try:
                 transfer.run(self._channel, sources, targets, heard.any_flag)
             finally:
-                note_overwritten(written)
-                for drop in copies:
-                    drop()
+                overwritten.note()
+        self.has_written = bool(written)
 
     def repeat(self, request: _Request | None) -> dict[Name, Any] | None:
         """Returns the results, or None unless every rank is doing what it did last."""
-        latest: Repeatable | None = self._shared.latest
-        terms = None
-        if request is not None and latest is not None and latest.arguments == request.arguments:
+        plan, fits = self._cache.latest, False
+        if request is not None and plan is not None and plan.arguments == request.arguments:
             with contextlib.suppress(Exception):  # the full checks will name it
-                arrays = self._read_arrays(request, latest.owned)
-                terms = latest.terms if arrays.form == latest.form else None
-        if not self._agreement.round(terms).agreed or terms is None or latest is None:
+                arrays = self._read_arrays(request, plan.owned)
+                fits = arrays.form == plan.form
+        if self._cache.agree(fits, flag=self._shared.has_news()).any_flag:
+            self._shared.exchange_news(self._agreement)
+        if (plan := self._cache.latest) is None:
             return None
         views = arrays.views
-        self._move(latest.transfer, views, views, [views[place] for place in latest.written])
-        return picked(latest.results, arrays.arrays)
+        written = [views[place] for place in plan.written.values()]
+        self._move(plan.transfer, views, views, plan.written, written)
+        return picked(plan.results, arrays.arrays)
 
     def afresh(self, request: _Request) -> dict[Name, Any]:
         comm, agreement, into = self._comm, self._agreement, self._into
-        self._shared.latest = terms = news = transfer = None
+        terms = news = transfer = None
         with agreement.problems.collected("fetch"):
             request.look_up(self._shared, agreement)
             owned = Sources(comm, request.identities, request.entries, agreement.problems)
@@ -179,7 +189,7 @@ class _Fetch:
             targets = chosen.views | dict(enumerate(view for _, view in chosen.copies))
             if not agreement.problems.lines:
                 transfer = Transfer(schedule, comm.rank, comm.size)
-        self._move(transfer, sources, targets, [*targets.values()])
+        self._move(transfer, sources, targets, chosen.filled, [*chosen.filled.values()])
 
         chosen.set_extra_states(request.identities)
         if chosen.results and request.form != "one" and isinstance(into, MutableMapping | list):
@@ -187,15 +197,14 @@ class _Fetch:
                 if request.identities[name] in values.plain:
                     into[name] = chosen.results[name]
         if transfer is not None and not chosen.extra_states and not values.plain:
-            held = [entry.held for entry in request.entries.values() if entry.held is not None]
-            with contextlib.suppress(KeyError):
-                arrays = self._read_arrays(request, held)
-                read, written, results = places_among(arrays, sources, targets, chosen.results)
-                transfer.renumber(read, written)
-                form, places = arrays.form, [*written.values()]
-                self._shared.latest = Repeatable(
-                    heard.digest, request.arguments, held, form, places, results, transfer
-                )
+            own = [name for name, each in request.identities.items() if each in owned.objects]
+            with contextlib.suppress(KeyError, TypeError):
+                arrays = self._read_arrays(request, own)
+                slots = [arrays.places_of(each) for each in (sources, targets, chosen.filled)]
+                results = {name: arrays.place_of(x) for name, x in chosen.results.items()}
+                transfer.renumber(slots[0], slots[1])
+                plan = Plan(request.arguments, own, arrays.form, slots[2], results, transfer)
+                self._cache.keep(plan, heard.digest)
         return chosen.results
 
 
@@ -227,4 +236,6 @@ def fetch(
         assert request is not None  # or that would have raised
         if results is None:
             results = call.afresh(request)
+    if call.has_written:
+        _adapters.hooks_for(into).after_loading(into)
     return in_form(request.form, results) if comm.rank in request.receivers else None

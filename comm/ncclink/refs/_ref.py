@@ -19,6 +19,13 @@ _process = secrets.token_hex(8)
 _lock = threading.Lock()
 # The references of this process that another may know of.
 _announced: "weakref.WeakValueDictionary[str, Ref]" = weakref.WeakValueDictionary()
+_holds: "weakref.WeakValueDictionary[str, Hold]" = weakref.WeakValueDictionary()
+
+
+class Hold:
+    """It lives as long as this process has any reference to one value of another's."""
+
+    __slots__ = ("__weakref__",)
 
 
 def _become_new_owner() -> None:
@@ -74,7 +81,7 @@ class Ref:
     Any thread may create and share one. Only torch RPC can pickle it.
     """
 
-    __slots__ = ("__weakref__", "_id", "_owner", "_rref", "_source", "_spec", "_value")
+    __slots__ = ("__weakref__", "_hold", "_id", "_owner", "_rref", "_source", "_spec", "_value")
     __module__ = "ncclink.refs"
 
     def __init__(self, value: object) -> None:
@@ -83,6 +90,7 @@ class Ref:
         self._owner: int | None = None
         self._source: _InModule | None = None
         self._spec: Spec | None = None  # off the owner
+        self._hold: Hold | None = None  # off the owner
         self._rref: Any = None
 
     def is_owner(self) -> bool:
@@ -188,6 +196,8 @@ def announced(identity: str) -> Ref | None:
 def remote_ref(identity: str, owner: int | None, spec: Spec | None) -> Ref:
     ref = Ref(_ABSENT)
     ref._id, ref._owner, ref._spec = identity, owner, spec
+    with _lock:
+        ref._hold = _holds.setdefault(identity, Hold())
     return ref
 
 

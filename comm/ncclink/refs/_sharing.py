@@ -1,39 +1,19 @@
-"""`share` and `release`, and each communicator's record of what was shared on it."""
+"""`share` and `release`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._base._arguments import integer, show
 from .._base._waiting import Timeout
 from .._communicator import Communicator, kept_by, open_handle
 from .._transfer._agreement import Agreement, Budget
-from .._transfer._spec import Spec, describe, read_spec
-from ._ref import Ref, announce, announced, remote_ref
+from .._transfer._spec import describe, read_spec
+from ._ref import Ref, announce
+from ._register import Entry, Register, register_of
 
 _LEAST_BYTES_OF_A_REF = 60
 Name = str | int
 Refs = Ref | Sequence[Ref] | Mapping[Any, Ref]
-
-
-class Entry(NamedTuple):
-    owner: int
-    spec: Spec | None  # as it was when shared
-    bare_names: dict[str, str]  # from `of_module`, for its names that name a wrapper
-    held: Ref | None = None  # on the owner
-
-
-class Shared:
-    """It lives until the communicator closes."""
-
-    def __init__(self) -> None:
-        self.entries: dict[str, Entry] = {}
-        self.latest: Any = None  # the last fetch, if another can repeat it
-
-
-def shared_in(agreement: Agreement) -> Shared:
-    shared: Shared = agreement.kept.refs or Shared()
-    agreement.kept.refs = shared
-    return shared
 
 
 def by_name(refs: object) -> tuple[str, dict[Name, Ref]]:
@@ -61,7 +41,7 @@ def in_form(form: str, named: dict[Name, Any]) -> Any:
     return named if form == "dict" else list(named.values()) if form == "list" else named[0]
 
 
-def _offer(refs: object, shared: Shared, rank: int) -> dict[str, Any]:
+def _offer(refs: object, shared: Register, rank: int) -> dict[str, Any]:
     form, named = by_name(refs)
     budget, values = Budget(), {}
     budget.spend(_LEAST_BYTES_OF_A_REF * len({*named.values()}))
@@ -101,30 +81,33 @@ def _read_offer(sent: Any, size: int) -> tuple[str, dict[Name, str], dict[str, E
 def share(comm: Communicator, refs: Refs | None, root: int = 0, *, timeout: Timeout = None) -> Any:
     """Gives every rank the root's references, in the same form. Every rank calls it."""
     agreement, offer = Agreement(open_handle(comm, "share"), comm, "share", timeout), None
-    shared = shared_in(agreement)
+    shared = register_of(agreement)
     with agreement.turn(), agreement.whole_call():
         with agreement.problems.collected("share"):
             cure = f"the communicator has {comm.size} ranks, so pass 0 to {comm.size - 1}"
             root = integer("share", "root", root, 0, comm.size - 1, cure)
             if root == comm.rank:
                 offer = _offer(refs, shared, comm.rank)
-        heard = agreement.round(root, offer)
+        heard = agreement.round(root, offer, flag=shared.has_news(), is_last=True)
         if not heard.agreed:
             raise agreement.refusal([f"the ranks pass different roots; this one passes {root}"])
         form, names, entries = agreement.read(
             root, lambda sent: _read_offer(sent, comm.size), heard.messages.get(root)
         )
-        arrived, shared.latest = {}, None
-        for identity, (owner, spec, bare_names, _) in entries.items():
-            own = announced(identity) if owner == comm.rank else None
-            shared.entries[identity] = Entry(owner, spec, bare_names, own)
-            arrived[identity] = own or remote_ref(identity, owner, spec)
-            arrived[identity]._owner = owner
+        if heard.any_flag:
+            shared.exchange_news(agreement, is_last=True)
+        arrived = {
+            identity: shared.add(identity, entry, comm.rank, comm.size)
+            for identity, entry in entries.items()
+        }
     return in_form(form, {name: arrived[identity] for name, identity in names.items()})
 
 
 def release(comm: Communicator, refs: Refs | None = None) -> None:
-    """Ends this rank's hold on shared values; by default on all. It does not communicate."""
+    """Ends this rank's use of shared references; by default of all. It does not communicate.
+
+    Dropping a reference does the same, except on its owner, who keeps the value for the others.
+    """
     try:
         named = None if refs is None else by_name(refs)[1]
     except TypeError as error:
@@ -132,9 +115,5 @@ def release(comm: Communicator, refs: Refs | None = None) -> None:
     kept = kept_by(comm, "release")
     if kept is None or (shared := kept.refs) is None:
         return
-    shared.latest = None
-    if named is None:
-        shared.entries.clear()
-    else:
-        for ref in named.values():
-            shared.entries.pop(ref._id, None)
+    kept.plans.pop("fetch", None)
+    shared.release([*shared.entries] if named is None else [ref._id for ref in named.values()])

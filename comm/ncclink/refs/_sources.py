@@ -3,14 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._arrays._kind import Unreadable
-from .._arrays._views import View, usable_view
+from .._arrays._views import View
 from .._communicator import Communicator
 from .._transfer import _plain
 from .._transfer._agreement import Budget, Problems
+from .._transfer._checks import named_view
 from .._transfer._memory import place_of
 from .._transfer._spec import Spec, facts_of, read_spec
-from ._sharing import Entry, Name
+from ._register import Entry
+from ._sharing import Name
 
 
 class Sources:
@@ -34,21 +35,18 @@ class Sources:
             entry = entries.get(identity)
             if entry is None or entry.owner != comm.rank or identity in self.objects:
                 continue
-            if entry.held is None:
+            if (held := entry.own_ref()) is None:
                 problems.add(f"refs[{name!r}] was released by its owner")
                 continue
-            value = self.objects[identity] = entry.held.local_value()
+            value = self.objects[identity] = held.local_value()
             try:
-                view = self.views[identity] = usable_view(value, comm.device)
-            except Unreadable as problem:
-                problems.add(f"refs[{name!r}] {problem}", is_type_error=True)
-                continue
-            except ValueError as error:  # from a lazy module's parameter
-                problems.add(f"refs[{name!r}]: {error}")
-                continue
+                view = named_view(f"refs[{name!r}]", value, comm.device, problems)
             except TypeError:
                 self._add_plain(name, identity, value, problems)
                 continue
+            if view is None:
+                continue
+            self.views[identity] = view
             if (facts := facts_of(view)) != entry.spec:
                 self._changed[identity] = facts
             if (first := self.places.setdefault(place_of(view), identity)) != identity:

@@ -12,7 +12,7 @@ from .._base._adapters import Loan, TorchHooks, hooks_for
 from .._base._errors import UnsupportedError
 from .._config._config import Config
 from . import _modules, _shards
-from ._compat import groups, profiler, tensors
+from ._compat import groups, loading, profiler, tensors
 
 _LONGEST_STORE_TIMEOUT = 86400.0
 _LEGACY_STREAM = 1
@@ -143,6 +143,8 @@ HOOKS = TorchHooks(
     is_sharded=_shards.is_sharded,
     shard_of=_shards.shard_of,
     outdated_copies=_shards.outdated_copies,
+    is_bookkeeping=loading.is_bookkeeping,
+    after_loading=_modules.after_loading,
     module_state=_modules.module_state,
     module_tensors=_modules.module_tensors,
     extra_states=_modules.extra_states,

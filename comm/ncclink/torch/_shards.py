@@ -1,10 +1,10 @@
-"""Which part of a DTensor this rank holds, and what FSDP has gathered from such parts."""
+"""Which part of a DTensor this rank holds, and the copies that torch keeps of tensors."""
 
 import bisect
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from .._arrays._kind import Unreadable
 from .._arrays._views import View
 from .._base._adapters import Box
-from ._compat import fsdp, tensors
+from ._compat import fsdp, loading, tensors
 
 
 def is_sharded(x: object) -> bool:
@@ -55,6 +55,21 @@ def _box(
     return tuple(box)
 
 
+def _refuse_unclear_place(x: Any, at: Any) -> None:
+    """Some of torch's functions go by the mesh's order, and others by its groups' order."""
+    if tensors.has_own_shard_order(x):
+        raise Unreadable(
+            "has a shard_order of its own, so its placements do not say where its shards lie; "
+            "pass its full_tensor()"
+        )
+    for axis, placement in enumerate(x.placements):
+        if not placement.is_replicate() and x.device_mesh.get_local_rank(axis) != at[axis]:
+            raise Unreadable(
+                "is on a mesh whose ranks are in another order than its process group's, so torch "
+                "has two answers to where its shards lie; list the mesh's ranks in rising order"
+            )
+
+
 def shard_of(x: Any) -> tuple[torch.Tensor, tuple[int, ...], Box | None]:
     """The local tensor, the whole shape, and the local box, which is None outside the mesh."""
     mesh, shape = x.device_mesh, tuple(x.shape)
@@ -64,6 +79,7 @@ def shard_of(x: Any) -> tuple[torch.Tensor, tuple[int, ...], Box | None]:
         local = local.wait()
     if (at := mesh.get_coordinate()) is None:
         return local, shape, None
+    _refuse_unclear_place(x, at)
     box = _box(shape, tuple(x.placements), tuple(mesh.shape), tuple(at))
     lengths = tuple(stop - start for start, stop in box)
     if lengths != local.shape and (local.numel() or 0 not in lengths):
@@ -74,17 +90,35 @@ def shard_of(x: Any) -> tuple[torch.Tensor, tuple[int, ...], Box | None]:
     return local, shape, box
 
 
-def outdated_copies(written: Iterable[View]) -> list[Callable[[], None]]:
+def _start_of(view: View) -> int:
+    """An empty shard has no address, but its storage does, and all ranks must reshard alike."""
+    is_tensor = view.kind.library == "torch"
+    return int(view.array.untyped_storage().data_ptr() if is_tensor else view.pointer)
+
+
+def refuse_frozen(names: Iterable[object]) -> None:
+    for name in names:
+        raise ValueError(
+            f"into[{name!r}] is frozen in a graph that Inductor has compiled, which would keep its "
+            "old values; compile the model without freezing"
+        )
+
+
+def outdated_copies(names: Collection[Any], written: list[View]) -> list[Callable[[], None]]:
     """Functions that make FSDP drop the full parameters that it has gathered from these shards.
 
-    Writing into such a full parameter is refused, since FSDP would discard the new values.
+    Writing into such a full parameter is refused, since FSDP would discard the new values. So is
+    writing into a tensor that Inductor has frozen.
     """
+    if frozen := loading.frozen_tensors(view.array for view in written):
+        # Inductor's own constants can have an opaque layout, and no storage.
+        storages = {x.untyped_storage().data_ptr() for x in frozen if x.layout == torch.strided}
+        pairs = zip(names, written, strict=True)
+        refuse_frozen(name for name, view in pairs if view.size and _start_of(view) in storages)
+    if "torch.distributed.fsdp" not in sys.modules:
+        return []
     gathered = fsdp.gathered_parameters()
-    # An empty shard has no address, but its storage does, and all ranks must reshard alike.
-    starts = sorted(
-        view.array.untyped_storage().data_ptr() if view.kind.library == "torch" else view.pointer
-        for view in (written if gathered else ())
-    )
+    starts = sorted(map(_start_of, written if gathered else ()))
 
     def is_written(x: Any) -> bool:
         with torch.no_grad():

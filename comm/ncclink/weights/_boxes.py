@@ -2,10 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._transfer._schedule import Index
 
 Box = tuple[tuple[int, int], ...]  # start and stop on each axis
+
+
+class Piece(NamedTuple):
+    box: Box
+    held: Box  # the sender's, which it lies in
+    wanted: Box  # and the receiver's
 
 
 def whole(shape: tuple[int, ...]) -> Box:
@@ -40,3 +47,27 @@ def within(inner: Box, outer: Box) -> tuple[Index, int | None]:
         is_one_run &= not has_spread or high - low == stop - start
         has_spread |= high - low > 1
     return tuple(index), offset if is_one_run else None
+
+
+def cut(
+    missing: tuple[Box, ...], held: tuple[Box, ...], wanted: tuple[Box, ...]
+) -> tuple[list[Piece], tuple[Box, ...]]:
+    """The pieces that can move, each from one box to one box, and what is missing after them."""
+    pieces = []
+    for source in held:
+        left: list[Box] = []
+        for gap in missing:
+            if (found := common(gap, source)) is None:
+                left.append(gap)
+                continue
+            left += without(gap, found)
+            shared = ((common(found, target), target) for target in wanted)
+            pieces += [Piece(box, source, target) for box, target in shared if box is not None]
+        missing = tuple(left)
+    return pieces, missing
+
+
+def label_of(name: str, box: Box, shape: tuple[int, ...]) -> str:
+    """For a message."""
+    where = ", ".join(f"{start}:{stop}" for start, stop in box)
+    return repr(name) if box == whole(shape) else f"{name!r}[{where}]"

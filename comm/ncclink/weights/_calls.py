@@ -19,20 +19,25 @@ def send(
     *,
     dtype: object = None,
     rename: Rename | None = None,
+    check_replicas: bool = True,
     timeout: Timeout = None,
     progress: Progress | None = None,
 ) -> None:
     """Sends this rank's part of a model to the ranks that call `receive`, and waits for them.
 
     `source` is a module, a mapping, or an iterable of `(name, array)`, which is read as it is sent.
-    The senders may hold shards, replicas or different layers. `dtype` converts floating-point
-    values. `rename` gives each name's new one, or None to leave that tensor out.
+    The senders may hold shards, replicas or different layers. Replicas must be equal, and
+    `check_replicas=False` saves reading them all to find out. `rename` gives each name's new one,
+    or None to leave that tensor out.
+
+    `dtype` converts floating-point values, except where the receiver keeps the source's type. It
+    can also be a function that gives a type for each new name, or None to keep its own.
 
     `timeout` limits each wait, and is by default the communicator's. `progress` is called with the
     bytes that this rank has moved and their total, which is None while the source is being read.
     """
     sync = Sync(comm, "send", timeout, progress)
-    sync.send_from(source, dtype, rename)
+    sync.send_from(source, dtype, rename, check_replicas)
     collections.deque(sync.run(), 0)
 
 
@@ -46,25 +51,32 @@ def receive(
 ) -> Tensors: ...
 @overload
 def receive(
-    comm: Communicator, into: object, *, timeout: Timeout = None, progress: Progress | None = None
+    comm: Communicator,
+    into: object,
+    *,
+    partial: bool = False,
+    timeout: Timeout = None,
+    progress: Progress | None = None,
 ) -> Any: ...
 def receive(
     comm: Communicator,
     into: object = None,
     *,
+    partial: bool = False,
     timeout: Timeout = None,
     progress: Progress | None = None,
 ) -> Any:
     """Receives what the other ranks `send`. `timeout` and `progress` are as there.
 
-    `into` is a module or a mapping, with plain tensors or DTensors, and is written in place.
-    Without it you get an iterator of `(name, array)`, whose arrays are whole and are yours to keep.
+    `into` is a module or a mapping, with plain tensors or DTensors, and is written in place. With
+    `partial`, the source may have other names too, which do not travel to this rank.
+
+    Without `into` you get an iterator of `(name, array)`, whose whole arrays are yours to keep.
     """
     sync = Sync(comm, "receive", timeout, progress)
+    sync.receive_into(into, partial)
     if into is None:
-        sync.iterates = True
         return _one_at_a_time(sync)
-    sync.receive_into(into)
     collections.deque(sync.run(), 0)
     return None
 

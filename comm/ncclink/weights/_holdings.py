@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from .._arrays._kind import Unreadable
-from .._arrays._views import View, layouts, usable_view, usable_views
+from .._arrays._views import View, layouts
 from .._base import _adapters
 from .._base._arguments import show
 from .._transfer._agreement import Problems
+from .._transfer._checks import add_no_array, faithful_views, named_view, refuse_own_state
 from .._transfer._spec import Spec
 from ._boxes import Box, count, whole
 from ._descriptions import Held
@@ -30,29 +31,30 @@ class Holdings:
         self.buffers: Collection[str] = ()
 
     def add(self, named: Mapping[str, Any]) -> None:
-        values, views, device = [*named.values()], self.views, self._device
-        examples = (next(x for x in values if type(x) is cls) for cls in {*map(type, values)})
+        values, device, problems = [*named.values()], self._device, self._problems
+        classes = {*map(type, values)}
+        examples = (next(x for x in values if type(x) is cls) for cls in classes)
         sharded = {type(x) for x in examples if _adapters.hooks_for(x).is_sharded(x)}
         if not sharded:
             with contextlib.suppress(Unreadable, TypeError, ValueError):  # which the loop names
-                views.update(zip(named, usable_views(values, device), strict=True))
+                self.views.update(zip(named, faithful_views(values, classes, device), strict=True))
                 return
         for name, x in named.items():
+            label = f"{self._argument}[{name!r}]"
             try:
-                if sharded and type(x) in sharded:
+                if type(x) in sharded:
+                    refuse_own_state(x)
                     x, shape, box = _adapters.hooks_of("torch").shard_of(x)
                     self.shards[name] = shape, box
-                views[name] = usable_view(x, device)
+                if view := named_view(label, x, device, problems):
+                    self.views[name] = view
             except Unreadable as problem:
-                self._problems.add(f"{self._argument}[{name!r}] {problem}", is_type_error=True)
-            except ValueError as error:  # from a lazy module's parameter
-                self._problems.add(f"{self._argument}[{name!r}]: {error}")
+                problems.add(f"{label} {problem}", is_type_error=True)
             except TypeError:
                 if self._argument == "source" and _adapters.is_extra_state(name):
                     self.data[name] = x
                 else:
-                    problem_text = f"{self._argument}[{name!r}] must be an array, not {show(x)}"
-                    self._problems.add(problem_text, is_type_error=True)
+                    add_no_array(label, x, problems)
 
     def form(self) -> object:
         """While this is equal, so is the description. It holds no array, and is cheap."""

@@ -10,12 +10,12 @@ from .._calls._channel import DEFAULT_BUCKET
 from .._transfer._moving import Transfer
 from .._transfer._schedule import EVERYONE, Part, Schedule
 from .._transfer._spec import Spec
-from ._boxes import Box, common, count, whole, within, without
-from ._descriptions import Held, Offer, Wish
+from ._boxes import Box, Piece, count, cut, label_of, whole, within
+from ._descriptions import Held, Holders, Offer, Wish
+from ._replicas import Comparison, Replicas
 
 STEP_BYTES = DEFAULT_BUCKET // 4  # of small tensors, that an iterator gets or gives at once
 _LEAST_SHARE = 1 << 20  # of one piece, for each replica that sends some of it
-Holders = dict[int, Held]
 
 
 class Step(NamedTuple):
@@ -27,16 +27,12 @@ class Step(NamedTuple):
 class Batch(NamedTuple):
     """One rank's part in moving what the senders have offered at once."""
 
+    offered: dict[str, Held]  # as each name's first holder describes it
     steps: list[Step]
     data: dict[str, Any]
     must_equal: list[tuple[str, str]]  # this rank's sources that go to the same memory
+    comparison: Comparison
     is_last: bool
-
-
-class _Piece(NamedTuple):
-    box: Box
-    held: Box
-    wanted: Box
 
 
 class Planner:
@@ -44,13 +40,15 @@ class Planner:
         self._rank, self._size, self._wishes = rank, size, wishes
         self._iterators = [rank for rank, wish in wishes.items() if wish.tensors is None]
         self._specs: dict[str, Spec | None] = {}  # None for plain data
+        self._other_types: dict[str, str | None] = {}  # the first sender's
         self._missing: dict[str, tuple[Box, ...]] = {}
         self._writers: dict[tuple[int, str], str] = {}  # for a tie, the name that fills it
         self._spared: set[tuple[int, str]] = set()  # its other names, which need not move
-        self._cuts: dict[object, tuple[list[_Piece], tuple[Box, ...]]] = {}  # layers repeat
+        self._cuts: dict[object, tuple[list[Piece], tuple[Box, ...]]] = {}  # layers repeat
         self.twins: dict[str, str] = {}  # names that arrive apart, to be compared with their tie
         self.sent_bytes = [0] * size
         self.problems: list[str] = []
+        self._replicas = Replicas(rank, self.problems)
 
     def add(self, offers: Mapping[int, Offer]) -> Batch:
         holders, data = defaultdict[str, Holders](dict), dict[str, Any]()
@@ -63,10 +61,11 @@ class Planner:
         is_new = {name: name not in self._specs for name in holders}
         for name, each in holders.items():
             for rank, held in each.items():
-                self._admit(name, held.spec, rank)
+                self._admit(name, held, rank)
         must_equal = [
             pair for name in holders if is_new[name] for pair in self._settle_ties(name, holders)
         ]
+        comparison = self._replicas.add(offers, {} if self.problems else holders)
         steps = []
         for names in () if self.problems else self._steps(holders):
             schedule, new, complete = Schedule(DEFAULT_BUCKET), dict[str, Spec](), []
@@ -82,25 +81,32 @@ class Planner:
             if self._iterators and not self._specs:
                 self.problems.append("the source has no tensors; a generator serves only once")
             self._check_complete(covered=not self.problems)
-        return Batch(steps, data, list(dict.fromkeys(must_equal)), is_last)
+        offered = {name: next(iter(each.values())) for name, each in holders.items()}
+        return Batch(offered, steps, data, list(dict.fromkeys(must_equal)), comparison, is_last)
 
-    def _admit(self, name: str, spec: Spec | None, sender: int) -> None:
-        if name in self._specs:
-            known = self._specs[name]
-            if (known and known[:2]) != (spec and spec[:2]):
-                self.problems.append(
-                    f"{name!r} is {spec or 'plain data'} on rank {sender}, but "
-                    f"{known or 'plain data'} on another sender"
-                )
+    def _admit(self, name: str, held: Held | None, sender: int) -> None:
+        spec, other_type = (held.spec, held.other_type) if held else (None, None)
+        if name not in self._specs:
+            self._specs[name], self._other_types[name] = spec, other_type
+            self._missing[name] = (whole(spec.shape),) if spec and 0 not in spec.shape else ()
+        elif ((known := self._specs[name]) and known[:2]) != (spec and spec[:2]):
+            self.problems.append(
+                f"{name!r} is {spec or 'plain data'} on rank {sender}, but "
+                f"{known or 'plain data'} on another sender"
+            )
             return
-        self._specs[name] = spec
-        self._missing[name] = (whole(spec.shape),) if spec and 0 not in spec.shape else ()
+        elif other_type == self._other_types[name]:
+            return
         for rank, wish in self._wishes.items():
             if wish.tensors is None or name in wish.extra_states:
                 continue
             if (wanted := wish.tensors.get(name)) is None:
-                self.problems.append(f"on rank {rank}: the source has {name!r}, but into does not")
-            elif spec is None or wanted.spec[:2] != spec[:2]:
+                if not wish.is_partial:
+                    self.problems.append(
+                        f"on rank {rank}: the source has {name!r}, but into does not; pass "
+                        "partial=True to take only its own names"
+                    )
+            elif spec is None or wanted.spec[:2] not in (spec[:2], (other_type, spec.shape)):
                 found = f"{name!r} is {spec or 'plain data'}, but into has {wanted.spec}"
                 self.problems.append(f"on rank {rank}: {found}")
 
@@ -142,35 +148,41 @@ class Planner:
             return wish and self._specs[name]
         if name not in self.twins:
             return None
-        spec, box, _, _ = wish.tensors[name]
+        spec, box = wish.tensors[name][:2]
         return spec._replace(shape=tuple(stop - start for start, stop in box or ()))
 
     def _route(self, name: str, holders: Holders, schedule: Schedule) -> None:
         spec = next(iter(holders.values())).spec
-        senders, receivers = defaultdict[Box, list[int]](list), defaultdict[Box, list[int]](list)
+        is_buffer = any(held.is_buffer for held in holders.values())
+        senders, receivers = defaultdict[Box, list[int]](list), dict[Box, dict[str, list[int]]]()
         for rank, held in holders.items():
-            if held.box is not None and not (held.is_buffer and held.box in senders):
+            if held.box is not None and not (is_buffer and held.box in senders):
                 senders[held.box].append(rank)
         for rank, wish in self._wishes.items():
-            wanted = wish.tensors and wish.tensors.get(name)
-            box = wanted.box if wanted else whole(spec.shape)
-            if box is not None and (rank, name) not in self._spared:
-                receivers[box].append(rank)
+            if wish.tensors is None or name in wish.extra_states:
+                box, dtype = whole(spec.shape), spec.dtype
+            elif (wanted := wish.tensors.get(name)) and wanted.box is not None:
+                box, dtype = wanted.box, wanted.spec.dtype
+            else:
+                continue
+            if (rank, name) not in self._spared:
+                receivers.setdefault(box, {}).setdefault(dtype, []).append(rank)
         key = self._missing[name], tuple(senders), tuple(receivers)
         if key not in self._cuts:
-            self._cuts[key] = _cut(*key)
+            self._cuts[key] = cut(*key)
         pieces, self._missing[name] = self._cuts[key]
         for piece in pieces:
-            replicas, ranks = senders[piece.held], receivers[piece.wanted]
-            if len(ranks) == self._size - 1 and len(replicas) == 1 and replicas[0] not in ranks:
-                ranks = [EVERYONE]
-            self._share_out(name, spec.dtype, piece, replicas, ranks, schedule)
+            replicas = senders[piece.held]
+            for dtype, ranks in receivers[piece.wanted].items():
+                if len(ranks) == self._size - 1 and len(replicas) == 1 and replicas[0] not in ranks:
+                    ranks = [EVERYONE]
+                self._share_out(name, dtype, piece, replicas, ranks, schedule)
 
     def _share_out(
         self,
         name: str,
         dtype: str,
-        piece: _Piece,
+        piece: Piece,
         replicas: list[int],
         receivers: list[int],
         schedule: Schedule,
@@ -208,26 +220,8 @@ class Planner:
                 if name not in self._specs and (rank, tie) not in self._writers:
                     self.problems.append(f"on rank {rank}: into has {name!r}, but no source does")
         for name, missing in self._missing.items():
-            if missing and covered:
-                where = ", ".join(f"{start}:{stop}" for start, stop in missing[0])
+            if missing and covered and (spec := self._specs[name]):
                 self.problems.append(
-                    f"no sender has {name!r}[{where}]; every rank that holds a shard must take part"
+                    f"no sender has {label_of(name, missing[0], spec.shape)}; every rank that "
+                    "holds a shard must take part"
                 )
-
-
-def _cut(
-    missing: tuple[Box, ...], held: tuple[Box, ...], wanted: tuple[Box, ...]
-) -> tuple[list[_Piece], tuple[Box, ...]]:
-    """The pieces that can move, each from one box to one box, and what is missing after them."""
-    pieces = []
-    for source in held:
-        left: list[Box] = []
-        for gap in missing:
-            if (found := common(gap, source)) is None:
-                left.append(gap)
-                continue
-            left += without(gap, found)
-            shared = ((common(found, target), target) for target in wanted)
-            pieces += [_Piece(box, source, target) for box, target in shared if box is not None]
-        missing = tuple(left)
-    return pieces, missing

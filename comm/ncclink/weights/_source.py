@@ -1,36 +1,40 @@
 """The senders' side: a source, read all at once or a batch at a time."""
 
 import math
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Collection, ItemsView, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from .._arrays._views import View, item_size
+from .._arrays._views import View
 from .._base import _adapters
 from .._base._arguments import show
 from .._transfer import _plain
 from .._transfer._agreement import Budget, Problems
+from .._transfer._memory import overlaps
+from ._conversions import Conversions
 from ._descriptions import Offer
 from ._holdings import Holdings, check_name
 from ._planning import STEP_BYTES
 
 Rename = Callable[[str], str | None]
 _MOST_IN_A_BATCH = 4096
+# These hold their values. Any other mapping may make each one when it is asked for.
+_DICTS = (dict, OrderedDict)
+_CONTAINERS = (*_DICTS, *(type(each().items()) for each in _DICTS), list, tuple)
 
 
-def _is_floating(dtype: str) -> bool:
-    return dtype.startswith(("float", "bfloat")) and not dtype.endswith("_x2")  # which is packed
+class WithBuffers(NamedTuple):
+    """A source that was made from a module. A generator may add to `buffers` as it goes."""
+
+    source: object
+    buffers: Collection[str]
 
 
-def _dtype_name(dtype: Any) -> str | None:
-    """From torch's, NumPy's or CuPy's type, or its name."""
-    if dtype is None:
-        return None
-    name = getattr(dtype, "__name__", None) or str(dtype).removeprefix("torch.")
-    if not (item_size(name) and _is_floating(name)):
-        raise TypeError(
-            f"dtype must be a floating-point type, such as torch.bfloat16, not {str(dtype)[:80]}"
-        )
-    return name
+def _pairs_in(source: Any) -> Iterator[Any]:
+    if isinstance(source, Mapping):  # the `items` of a dict's subclass would skip `__getitem__`
+        return ((name, source[name]) for name in source)
+    pairs: Iterator[Any] = iter(source)
+    return pairs
 
 
 def _pair(item: Any) -> tuple[str, Any]:
@@ -44,22 +48,23 @@ def _pair(item: Any) -> tuple[str, Any]:
 
 
 class Source:
-    def __init__(self, source: Any, dtype: object, rename: Rename | None) -> None:
+    def __init__(
+        self, source: Any, dtype: object, rename: Rename | None, checks_replicas: bool
+    ) -> None:
         if rename is not None and not callable(rename):
             raise TypeError(f"rename must be a function of the name, not {show(rename)}")
-        self._dtype, self._rename, self._names = _dtype_name(dtype), rename, set[str]()
-        self._buffers: set[str] = set()
-        self._whole: Mapping[str, Any] = {}
+        self._conversions, self._checks_replicas = Conversions(dtype), checks_replicas
+        self._rename, self._names = rename, set[str]()
+        self._old_buffers: Collection[str] = ()
+        self._buffers: set[str] = set()  # by their new names
+        if isinstance(source, WithBuffers):
+            source, self._old_buffers = source
+        elif (state := _adapters.hooks_for(source).module_state(source)) is not None:
+            source, self._old_buffers = state.values, state.buffers
+        self._whole: Any = None
         self._stream: Iterator[Any] | None = None
-        if (state := _adapters.hooks_for(source).module_state(source)) is not None:
-            source, self._buffers = state.values, state.buffers
-        if isinstance(source, Mapping) and rename is None:
+        if isinstance(source, Mapping | ItemsView | list | tuple):
             self._whole = source
-        elif isinstance(source, Mapping | ItemsView | list | tuple):
-            pairs = map(_pair, source.items() if isinstance(source, Mapping) else source)
-            renamed = [(old, self._new_name(old), x) for old, x in pairs]
-            self._whole = {name: x for _, name, x in renamed if name is not None}
-            self._buffers = {name for old, name, _ in renamed if name and old in self._buffers}
         elif isinstance(source, Iterable) and not hasattr(source, "shape"):
             self._stream = iter(source)
         else:
@@ -67,7 +72,6 @@ class Source:
                 "source must be a module, a mapping or an iterable of (name, array), not "
                 f"{show(source)}"
             )
-        self.is_stream = self._stream is not None
 
     def _new_name(self, old: str) -> str | None:
         name = old if self._rename is None else self._rename(old)
@@ -78,13 +82,34 @@ class Source:
         if name in self._names:
             raise ValueError(f"source has two tensors that would both be called {name!r}")
         self._names.add(name)
+        if old in self._old_buffers:
+            self._buffers.add(name)
         return name
 
     def read(self, device: int, problems: Problems) -> Holdings:
         """The next batch, which is empty once the source has ended."""
         holdings = Holdings("source", device, problems)
-        holdings.add(self._whole)
-        holdings.buffers, self._whole = self._buffers, {}
+        if self._whole is not None:
+            self._read_whole(holdings)
+        self._read_stream(holdings, problems)
+        holdings.buffers = self._buffers
+        self._conversions.ask(holdings.views)
+        return holdings
+
+    def _read_whole(self, holdings: Holdings) -> None:
+        source, self._whole = self._whole, None
+        if type(source) in _DICTS and self._rename is None:
+            self._buffers = set(self._old_buffers)
+            holdings.add(source)
+            return
+        renamed = ((self._new_name(old), x) for old, x in map(_pair, _pairs_in(source)))
+        holdings.add({name: x for name, x in renamed if name is not None})
+        if type(source) not in _CONTAINERS and any(overlaps(holdings.views, {})):
+            # It may have put each value where the last one was, so read it again as a stream.
+            holdings.views, holdings.shards, holdings.data = {}, {}, {}
+            self._names, self._stream = set(), _pairs_in(source)
+
+    def _read_stream(self, holdings: Holdings, problems: Problems) -> None:
         size = 0
         while self._stream is not None and not problems.lines:
             try:
@@ -103,24 +128,19 @@ class Source:
                         break
                     holdings.views[name] = _copy_of(view)  # the source may reuse its memory
             x = view = None
-        return holdings
 
     def form(self, holdings: Holdings) -> object:
         """While this is equal, so is the offer."""
-        return object() if holdings.data else (holdings.form(), self._dtype)
+        if holdings.data or self._stream is not None:
+            return object()
+        return holdings.form(), self._conversions.form(), self._checks_replicas
 
     def offer(self, holdings: Holdings, problems: Problems) -> Offer:
         budget, tensors, data = Budget(), {}, {}
         for name, view in holdings.views.items():
-            dtype = self._dtype if self._dtype and _is_floating(view.dtype) else view.dtype
-            tensors[name] = holdings.describe(name, dtype)
+            held = holdings.describe(name, view.dtype)
+            tensors[name] = self._conversions.apply(name, held, problems)
             budget.spend(len(name))
-            if dtype != view.dtype and view.kind.library is None:
-                problems.add(
-                    f"source[{name!r}] is no torch, CuPy or NumPy array, so it keeps its type"
-                )
-            elif dtype != view.dtype:
-                _adapters.hooks_of(str(view.kind.library)).dtype_named(dtype)  # which it may lack
         for name, value in holdings.data.items():
             try:
                 data[name] = budget.encode(value)
@@ -130,7 +150,7 @@ class Source:
                     "sent, so leave it out with rename",
                     is_type_error=True,
                 )
-        return Offer(tensors, data, self._stream is not None)
+        return Offer(tensors, data, self._stream is not None, self._checks_replicas)
 
 
 def _copy_of(view: View) -> View:

@@ -14,17 +14,18 @@ from typing import Any, NamedTuple
 from .._arrays._kind import Unreadable
 from .._arrays._views import View
 from .._base._arguments import show
-from .._base._errors import Error
 from .._base._waiting import Timeout
 from .._calls._channel import Channel
 from .._communicator import Communicator, open_handle
 from .._transfer import _plain
 from .._transfer._agreement import Agreement, abridged
 from .._transfer._memory import are_equal, new_view
-from ._descriptions import Offer, Wish, read_offer, read_wish
+from .._transfer._plans import PlanCache
+from ._descriptions import Held, Offer, Wish, read_offer, read_wish
 from ._destination import Destination
 from ._holdings import Holdings
 from ._planning import Batch, Planner, Step
+from ._replicas import compare
 from ._source import Rename, Source
 
 Progress = Callable[[int, int | None], object]
@@ -37,9 +38,8 @@ class _Abandoned(Exception):
 
 
 class _Plan(NamedTuple):
-    """The last sync of whole sources. It holds no array."""
+    """A sync that was one batch."""
 
-    identity: bytes  # the same on all ranks
     form: object
     description: object
     batch: Batch
@@ -61,24 +61,32 @@ class Sync:
         self._twins: dict[str, str] = {}
         self._made: dict[str, View] = {}  # the arrays that stand in for a destination
         self._extra_states: dict[str, Any] = {}
+        self._checksums: dict[str, int] = {}
         self._done = 0
         self._total: int | None = None
         self.iterates = False
+        self.whole_offer: dict[str, Held] | None = None  # of all senders, if it is one batch
         self.on_device = False  # whether arrays arrive there, wherever the senders have them
         self.check_offer: Callable[[Offer], Iterator[str]] = lambda _: iter(())
         if progress is not None and not callable(progress):
             self._problems.add(f"progress must be a function, not {show(progress)}", True)
 
-    def send_from(self, source: object, dtype: object, rename: Rename | None) -> None:
-        with self._collecting():
-            self._source = Source(source, dtype, rename)
+    def send_from(
+        self, source: object, dtype: object, rename: Rename | None, check_replicas: bool = True
+    ) -> None:
+        with self.collecting():
+            self._source = Source(source, dtype, rename, _flag("check_replicas", check_replicas))
 
-    def receive_into(self, into: object) -> None:
-        with self._collecting():
-            self._destination = Destination(into, self._handle.device, self._problems)
+    def receive_into(self, into: object, partial: bool) -> None:
+        self.iterates = into is None
+        with self.collecting():
+            if _flag("partial", partial) and into is None:
+                raise TypeError("partial=True takes the names that into has, so pass into")
+            if into is not None:
+                self._destination = Destination(into, partial, self._handle.device, self._problems)
 
     @contextlib.contextmanager
-    def _collecting(self) -> Iterator[None]:
+    def collecting(self) -> Iterator[None]:
         with self._problems.collected(self._caller):
             yield
 
@@ -142,13 +150,7 @@ class Sync:
             self._problems.add("the loop over the tensors was left before its end")
             if sys.is_finalizing():
                 raise
-            try:
-                with self._agreement.turn():
-                    self._agreement.round()
-            except (Error, TimeoutError) as error:
-                self._handle.mark_cut_short(self._caller, error)
-            except (TypeError, ValueError):  # which the peers get too
-                pass
+            self._agreement.withdraw()
             raise _Abandoned from None
         finally:
             arrivals.clear()
@@ -166,35 +168,37 @@ class Sync:
         agreement, source = self._agreement, self._source
         form: object = None
         description: object = None
-        kept: _Plan | None = agreement.kept.weights
-        if self._planner is not None or (source is not None and source.is_stream):
-            kept = None
+        cache = PlanCache[_Plan](agreement, "weights")
+        is_first = self._planner is None
+        kept = cache.latest if is_first else None
         self._holdings.views = {}  # before the source makes its next arrays
-        with self._collecting():
+        with self.collecting():
             if source is not None and not self._problems.lines:
                 with self._reserved():
                     self._holdings = source.read(self._handle.device, self._problems)
-            ours = self._destination and self._planner is None and self._destination.form()
+            ours = self._destination and is_first and self._destination.form()
             form = source and source.form(self._holdings), ours, self.iterates
             description = kept.description if kept and kept.form == form else self._describe()
-        with agreement.turn():
-            is_new = kept is None or not _is_same(kept.description, description)
-            if self._planner is None:
-                heard = agreement.round(kept and kept.identity, flag=is_new)
-                kept = kept if heard.agreed and not heard.any_flag else None
+        with agreement.turn() as channel:
+            if is_first:
+                fits = kept and not self._problems.lines and _is_same(kept.description, description)
+                cache.agree(bool(fits))
+                kept = cache.latest
             if kept is not None:
-                agreement.kept.weights = kept._replace(form=form)
+                cache.keep(kept._replace(form=form))
                 batch, self._twins = kept.batch, kept.twins
             else:
-                is_first, agreement.kept.weights = self._planner is None, None
                 messages = agreement.round(message=description).messages
                 batch = self._plan(messages)
                 if is_first and batch.is_last:
                     identity = hashlib.blake2b(repr(messages).encode()).digest()
-                    agreement.kept.weights = _Plan(identity, form, description, batch, self._twins)
+                    cache.keep(_Plan(form, description, batch, self._twins), identity)
+            compare(agreement, channel, batch.comparison, self._holdings.views, self._checksums)
+        if is_first and batch.is_last:
+            self.whole_offer = batch.offered
         if batch.is_last and not self._done:
             self._total = sum(step.transfer.size for step in batch.steps)
-        with self._collecting():
+        with self.collecting():
             for first, second in batch.must_equal:
                 if not are_equal(self._holdings.views[first], self._holdings.views[second]):
                     self._problems.add(_untied(first, second))
@@ -208,19 +212,23 @@ class Sync:
             wishes |= {rank: wish} if wish else {}
         if self._planner is None:
             if not offers or not wishes:
-                raise agreement.refusal([f"no rank calls {'receive' if offers else 'send'}"])
+                raise self._refusal([f"no rank calls {'receive' if offers else 'send'}"])
             self._planner = Planner(self._handle.rank, self._handle.size, wishes)
             self._twins = self._planner.twins
         batch = self._planner.add(offers)
         if self._planner.problems:
-            raise agreement.refusal(abridged(self._planner.problems))
+            raise self._refusal(self._planner.problems)
         return batch
+
+    def _refusal(self, lines: list[str]) -> Exception:
+        self._agreement.round()  # a rank that failed while it planned says so here
+        return self._agreement.refusal(abridged(lines))
 
     def _move(self, step: Step) -> Arrivals:
         agreement, destination = self._agreement, self._destination
         sources, needs_pieces = self._holdings.views, False
         with agreement.turn() as channel:
-            with self._collecting():
+            with self.collecting():
                 self._make(step)
                 targets = (destination.holdings.views if destination else {}) | self._made
                 if not self._problems.lines:
@@ -256,20 +264,26 @@ class Sync:
     def _report(self, size: int) -> None:
         self._done += size
         if self._progress is not None and not self._problems.lines:
-            with self._collecting(), self._reserved():  # the peers hear of an error afterwards
+            with self.collecting(), self._reserved():  # the peers hear of an error afterwards
                 self._progress(self._done, self._total)
 
     def _finish(self) -> None:
         """No rank returns until all have their weights."""
         if self._destination is not None and not self._problems.lines:
-            with self._collecting():
+            with self.collecting():
                 for name, first in self._twins.items():
                     if not are_equal(self._made.pop(name), self._destination.holdings.views[first]):
                         self._problems.add(_untied(first, name))
                 made = {name: view.array for name, view in self._made.items()}
                 self._destination.finish(self._extra_states | made)
         with self._agreement.turn():
-            self._agreement.round()
+            self._agreement.round(is_last=True)
+
+
+def _flag(argument: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{argument} must be True or False, not {show(value)}")
+    return value
 
 
 def _is_same(first: Any, second: Any) -> bool:

@@ -122,6 +122,15 @@ def earlier_parts(placement: Any) -> int | None:
     return getattr(placement, "split_factor", 1) if is_cut else None
 
 
+@needed_for("moving a DTensor")
+def has_own_shard_order(x: Any) -> bool:
+    """Whether the mesh's axes cut one axis of a DTensor in another order than their own."""
+    spec = x._spec
+    if any(type(each).__name__ == "_StridedShard" for each in spec.placements):
+        return False  # those say the order themselves
+    return any([*axes] != sorted(axes) for _, axes in spec.shard_order or ())
+
+
 @needed_for("choosing a torch group's device")
 def devices_in_use() -> list[int]:
     """Making any other device current would create a context on it, and take its memory."""

@@ -1,5 +1,6 @@
-"""Caches the plan of the last fetch, for reuse while names, shapes and types are unchanged."""
+"""The plan of a fetch, in a form that serves again while its arrays keep their layout."""
 
+import functools
 import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -24,29 +25,24 @@ class Arrays:
         self.views = usable_views(self.arrays, device)
         self.form = into is None, list(given), is_own, layouts(self.views)
 
+    @functools.cached_property
+    def _places(self) -> dict[int, int]:
+        return {id(x): place for place, x in enumerate(self.arrays)}
 
-class Repeatable(NamedTuple):
-    """The cached plan. It keeps no array alive, since it only holds their indices in `Arrays`."""
+    def place_of(self, array: object) -> int:
+        """Its index in `arrays`. A new array has none, so its fetch raises KeyError here."""
+        return self._places[id(array)]
 
-    terms: object  # the same on all ranks, for one fetch
+    def places_of(self, views: Mapping[Any, View]) -> dict[Any, int]:
+        return {key: self.place_of(view.array) for key, view in views.items()}
+
+
+class Plan(NamedTuple):
+    """In the place of each array, it has that array's index in `Arrays`."""
+
     arguments: object
-    owned: list[Ref]
+    owned: list[Name]
     form: object
-    written: list[int]
+    written: dict[Name, int]
     results: dict[Name, int]
     transfer: Transfer  # its slots are such indices too
-
-
-def places_among(
-    arrays: Arrays,
-    sources: Mapping[Any, View],
-    targets: Mapping[Any, View],
-    results: Mapping[Name, Any],
-) -> tuple[dict[Any, int], dict[Any, int], dict[Name, int]]:
-    """Their indices in `arrays`. A new array has none, so its fetch raises KeyError here."""
-    found = {id(x): place for place, x in enumerate(arrays.arrays)}
-    return (
-        {slot: found[id(view.array)] for slot, view in sources.items()},
-        {slot: found[id(view.array)] for slot, view in targets.items()},
-        {name: found[id(x)] for name, x in results.items()},
-    )

@@ -7,9 +7,9 @@ import urllib.parse
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from .._base._arguments import show
-from .._base._errors import Error, StallError
-from .._base._waiting import Deadline, start_thread
+from ..._base._arguments import show
+from ..._base._errors import Error, StallError
+from ..._base._waiting import Deadline, start_thread
 
 _LONGEST_REPLY, _LONGEST_QUOTE = 16 << 20, 1000
 _LONGEST_SOCKET_WAIT = 86400.0

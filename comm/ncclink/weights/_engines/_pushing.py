@@ -4,16 +4,16 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar, Self
 
-from .._base._errors import ClosedError, Error, StallError
-from .._base._waiting import Deadline, Timeout
-from .._bindings import _nccl
-from .._communicator import Communicator, open_handle
-from .._transfer._agreement import Agreement
-from ._descriptions import Offer
+from ..._base._errors import ClosedError, Error, StallError
+from ..._base._waiting import Deadline, Timeout
+from ..._bindings import _nccl
+from ..._communicator import Communicator, open_handle
+from ..._transfer._agreement import Agreement
+from .._descriptions import Offer
+from .._source import Rename
+from .._sync import Progress, Sync
 from ._http import read_servers
 from ._servers import CLEAN_UP_SECONDS, Servers
-from ._source import Rename
-from ._sync import Progress, Sync
 
 _KINDS = (StallError, TimeoutError, TypeError, ValueError, Error)
 _LONGEST_MESSAGE = 10_000

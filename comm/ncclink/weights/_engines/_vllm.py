@@ -5,11 +5,11 @@ import re
 import struct
 from typing import ClassVar
 
-from .._arrays._views import View
-from .._base._errors import UnsupportedError
-from .._base._waiting import Deadline
-from .._bindings import _nccl
-from .._bindings._tables import COLLECTIVES, TYPE_NAMES
+from ..._arrays._views import View
+from ..._base._errors import UnsupportedError
+from ..._base._waiting import Deadline
+from ..._bindings import _nccl
+from ..._bindings._tables import COLLECTIVES, TYPE_NAMES
 from ._http import Server
 from ._pushing import Pusher
 from ._servers import COMMON_TYPES, Servers

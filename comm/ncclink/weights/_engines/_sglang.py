@@ -7,11 +7,11 @@ import socket
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from .._arrays._views import View
-from .._base import _adapters
-from .._base._errors import Error, UnsupportedError, missing_package
-from .._base._waiting import Deadline, Timeout
-from .._bindings import _nccl
+from ..._arrays._views import View
+from ..._base import _adapters
+from ..._base._errors import Error, UnsupportedError, missing_package
+from ..._base._waiting import Deadline, Timeout
+from ..._bindings import _nccl
 from ._http import Refusal, Server
 from ._pushing import Pusher
 from ._servers import COMMON_TYPES, Servers

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-from .._arrays._views import View
-from .._base._errors import Error
-from .._base._waiting import Deadline
-from .._bindings._tables import COLLECTIVES, TYPE_NAMES
-from .._calls._channel import Channel
-from .._communicator import Communicator, open_handle, wrap
-from .._config._config import Config
-from .._lifecycle import _opening
+from ..._arrays._views import View
+from ..._base._errors import Error
+from ..._base._waiting import Deadline
+from ..._bindings._tables import COLLECTIVES, TYPE_NAMES
+from ..._calls._channel import Channel
+from ..._communicator import Communicator, open_handle, wrap
+from ..._config._config import Config
+from ..._lifecycle import _opening
 from ._http import Refusal, Requests, Server
 
 CLEAN_UP_SECONDS = 5.0

@@ -1,0 +1,1 @@
+"""Pushes weights to inference servers that know nothing of ncclink."""

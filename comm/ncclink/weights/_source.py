@@ -47,14 +47,32 @@ def _pair(item: Any) -> tuple[str, Any]:
     return item[0], item[1]
 
 
+class Renaming:
+    """Gives each tensor its new name, or None to leave it out."""
+
+    def __init__(self, rename: Rename | None) -> None:
+        if rename is not None and not callable(rename):
+            raise TypeError(f"rename must be a function of the name, not {show(rename)}")
+        self._rename, self._names = rename, set[str]()
+
+    def __call__(self, old: str) -> str | None:
+        name = old if self._rename is None else self._rename(old)
+        if name is None:
+            return None
+        if not isinstance(name, str):
+            raise TypeError(f"rename({old!r}) must return a str or None, not {show(name)}")
+        if name in self._names:
+            raise ValueError(f"source has two tensors that would both be called {name!r}")
+        self._names.add(name)
+        return name
+
+
 class Source:
     def __init__(
         self, source: Any, dtype: object, rename: Rename | None, checks_replicas: bool
     ) -> None:
-        if rename is not None and not callable(rename):
-            raise TypeError(f"rename must be a function of the name, not {show(rename)}")
         self._conversions, self._checks_replicas = Conversions(dtype), checks_replicas
-        self._rename, self._names = rename, set[str]()
+        self._rename, self._renaming = rename, Renaming(rename)
         self._old_buffers: Collection[str] = ()
         self._buffers: set[str] = set()  # by their new names
         if isinstance(source, WithBuffers):
@@ -74,15 +92,8 @@ class Source:
             )
 
     def _new_name(self, old: str) -> str | None:
-        name = old if self._rename is None else self._rename(old)
-        if name is None:
-            return None
-        if not isinstance(name, str):
-            raise TypeError(f"rename({old!r}) must return a str or None, not {show(name)}")
-        if name in self._names:
-            raise ValueError(f"source has two tensors that would both be called {name!r}")
-        self._names.add(name)
-        if old in self._old_buffers:
+        name = self._renaming(old)
+        if name is not None and old in self._old_buffers:
             self._buffers.add(name)
         return name
 
@@ -107,7 +118,7 @@ class Source:
         if type(source) not in _CONTAINERS and any(overlaps(holdings.views, {})):
             # It may have put each value where the last one was, so read it again as a stream.
             holdings.views, holdings.shards, holdings.data = {}, {}, {}
-            self._names, self._stream = set(), _pairs_in(source)
+            self._renaming, self._stream = Renaming(self._rename), _pairs_in(source)
 
     def _read_stream(self, holdings: Holdings, problems: Problems) -> None:
         size = 0

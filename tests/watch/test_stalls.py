@@ -110,7 +110,7 @@ def test_transfers_that_differ_or_wait_for_each_other_are_named(nccl):
     third, fourth = meet(2)
     third.recv(nccl.cuda.array(), 1), fourth.recv(nccl.cuda.array(), 0)
     stall = stall_of(third)
-    assert stall.missing == (1,) and "rank 1 is in another call, recv(" in str(stall)
+    assert stall.missing == () and "circle:\n    rank 0 waits for rank 1 in recv(" in str(stall)
     for comm in (first, second, third, fourth):
         comm.abort()
 

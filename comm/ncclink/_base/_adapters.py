@@ -35,6 +35,7 @@ class Loan(NamedTuple):
     is_alive: Callable[[], bool | str] | None = None
     nonblocking: bool = False
     timeout: Timeout = None
+    introduce: Callable[[Any], None] | None = None  # gives a new `Handle` its directory
 
 
 class Kind(Protocol):  # `ArrayKind`, which lies on a higher floor

@@ -53,7 +53,8 @@ class StallError(TimeoutError, Error):
     """A call did not finish in time. The message says what is known about each rank at fault.
 
     `call` is the name of this rank's call. `missing` is the ranks that hold it up, ready for
-    `shrink`. It is empty if no rank can be blamed, and None if the others cannot be asked.
+    `shrink`. It is empty if no rank can be blamed or the others have gone on without this one, and
+    None if they cannot be asked.
     """
 
     __module__ = "ncclink"

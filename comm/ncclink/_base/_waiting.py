@@ -34,9 +34,14 @@ class Deadline:
 
     def check(self, awaited: str) -> None:
         if self.remaining() <= 0:
-            raise TimeoutError(
-                f"{self.caller}: timed out after {self.seconds:g} s waiting for {awaited}"
-            )
+            raise self._expired(awaited)
+
+    def _expired(self, awaited: str) -> TimeoutError:
+        error = TimeoutError(
+            f"{self.caller}: timed out after {self.seconds:g} s waiting for {awaited}"
+        )
+        vars(error)["_seconds"] = self.seconds
+        return error
 
     def pause(self, awaited: str) -> None:
         """One turn of a polling loop. It adds about a twentieth to the time already waited."""
@@ -46,6 +51,11 @@ class Deadline:
             os.sched_yield()
         else:
             time.sleep(min(waited / 20, _LONGEST_NAP))
+
+
+def seconds_waited(error: TimeoutError) -> float | None:
+    """None unless a `Deadline` raised it."""
+    return vars(error).get("_seconds")
 
 
 def _seconds(caller: str, timeout: object) -> float:

@@ -2,6 +2,7 @@ from ._call cimport DataCalls
 
 cpdef enum:
     SUCCESS = 0
+    SYSTEM_ERROR = 2
     INVALID_USAGE = 5
     REMOTE_ERROR = 6
     IN_PROGRESS = 7

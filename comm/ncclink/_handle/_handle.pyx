@@ -5,13 +5,13 @@ from cpython.pylifecycle cimport Py_IsInitialized
 from posix.unistd cimport getpid
 
 from .._bindings._nccl cimport IN_PROGRESS, SUCCESS, async_state, check
-from ._history cimport LEFT
+from ._history cimport LEFT, TIMED_OUT
 
 import collections
 import os
 import weakref
 from functools import partial
-from typing import Self
+from typing import Final, Self
 from warnings import warn
 
 from .._base._errors import ClosedError, Error, NcclError
@@ -19,8 +19,14 @@ from .._base._waiting import Deadline
 from .._bindings import _nccl
 from .._bindings._devices import open_gpu
 
-cdef str RECOVERY = "go on with shrink(), or call abort() and create a new one"
+RECOVERY: Final[str] = "go on with shrink(), or call abort() and create a new one"
 cdef object handles = weakref.WeakValueDictionary()
+
+
+def advice_after(error: NcclError) -> str:
+    if error.code in (_nccl.SYSTEM_ERROR, _nccl.REMOTE_ERROR) and not _nccl.is_host():
+        return "NCCL cannot shrink after a network error, so call abort() and create a new one"
+    return RECOVERY
 
 
 def find_handle(pointer: int) -> Handle | None:
@@ -122,7 +128,11 @@ cdef class Handle:
             self.history.set_state(LEFT)
 
     def mark_cut_short(self, str call, error: BaseException) -> None:
+        if isinstance(error, TimeoutError):  # first, or a peer could take it for a failure
+            self.history.set_state(TIMED_OUT)
         self.mark_stalled(f"{call} was ended by {type(error).__name__}")
+        if isinstance(error, KeyboardInterrupt):
+            self.diagnose(self, error)
 
     def give_up(self, str call, error: BaseException) -> BaseException:
         """Marks it as cut short, and returns the error to raise, which names a stall's cause."""
@@ -157,7 +167,7 @@ cdef class Handle:
             self.failure, self.suspended = str(error), False
             self.history.set_state(LEFT)
             self.refusal = partial(NcclError, error.code), (
-                f"the communicator failed earlier ({error}); {RECOVERY}"
+                f"the communicator failed earlier ({error}); {advice_after(error)}"
             )
 
     def is_closed(self) -> bool:
@@ -253,6 +263,13 @@ cdef class Handle:
 
     def synchronize(self, deadline: Deadline) -> None:
         """Waits for all issued work. The lock is free between polls, for other threads' calls."""
+        try:
+            self._synchronize(deadline)
+        except KeyboardInterrupt as error:
+            self.diagnose(self, error)
+            raise
+
+    def _synchronize(self, deadline):
         cdef int state
         cdef str caller = deadline.caller
         milestone = number = None
@@ -273,6 +290,7 @@ cdef class Handle:
                 # NCCL reports nothing when a peer on this machine dies, so only a deadline helps.
                 deadline.pause("issued work")
             except TimeoutError as error:
+                self.history.set_state(TIMED_OUT)
                 self.mark_stalled(f"{caller} timed out")
                 raise self.diagnose(self, error) from None
 

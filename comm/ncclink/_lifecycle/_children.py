@@ -1,4 +1,4 @@
-"""Handles that are made from another: split, shrink and grow."""
+"""Handles that are made from another: split, shrink, grow and join."""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -13,14 +13,22 @@ from .._config._config import Config
 from .._config._effective import Setting
 from .._config._use import prepare
 from .._handle._handle import Handle
+from .._watch._directory import waiting_in
+from .._watch._going_on import claim_to_go_on
+from .._watch._introductions import through_sponsor, with_sponsor, without_sponsor
 from ._blocked_calls import aborting_when, draining
 from ._closing import abort_unseen, discard
-from ._opening import apply_settings, await_handles, new_handle
+from ._opening import apply_settings, await_handles, create, new_handle
 from ._pausing import START_AGAIN, revoke_now, stop_work
 from ._slow_calls import finish, manage, was_ended
 
 _NO_COLOR = -1
 _COMPARES_NET_NAMES = 22807
+
+
+def _next_occasion(parent: Handle, *call: object) -> object:
+    """Names a child. Every rank that takes part counts the same calls."""
+    return call, parent.children[call]
 
 
 class _Child:
@@ -86,9 +94,9 @@ class _Child:
             self._parent.stall_family()
 
     def occasion(self, *call: object) -> object:
-        """Every rank that takes part counts the same calls."""
+        occasion = _next_occasion(self._parent, *call)
         self._parent.children[call] += 1
-        return call, self._parent.children[call]
+        return occasion
 
     def adopt(self, pointer: int, occasion: object, without: list[int] | None) -> Handle:
         """`without` is the parent's ranks that the child lacks, or None if we cannot know."""
@@ -180,6 +188,7 @@ def shrink(
         )
 
     def first() -> None:
+        claim_to_go_on(parent.directory, ranks, stops, deadline)
         if stops:
             return stop_work(parent, deadline)
         with contextlib.suppress(NcclError):  # `work` deals with it
@@ -205,9 +214,10 @@ def shrink(
         return child.adopt(pointer, child.occasion("shrink", *ranks), ranks)
 
     awaited = f"every rank but {ranks} to call shrink with that list"
-    return manage(
-        parent, deadline, awaited, work, any_state=True, discard=abort_unseen, first=first
-    )
+    with waiting_in("shrink"):
+        return manage(
+            parent, deadline, awaited, work, any_state=True, discard=abort_unseen, first=first
+        )
 
 
 def _end_group(result: int) -> int:
@@ -236,7 +246,7 @@ def grow_id(parent: Handle) -> bytes:
     def work() -> bytes:
         # NCCL allows one at a time, until a grow has used it.
         parent.grow_id = parent.grow_id or _newer.grow_id("grow_id", parent.pointer)
-        return bytes(parent.grow_id)
+        return with_sponsor(parent.grow_id, parent, _next_occasion(parent, "grow"))
 
     return manage(parent, Deadline("grow_id", parent.timeout), "NCCL", work)
 
@@ -261,3 +271,17 @@ def grow(parent: Handle, size: object, config: object, timeout: Timeout) -> Hand
 
     awaited = f"every rank to call grow, and the new ones Communicator.join, with size {total}"
     return manage(parent, deadline, awaited, work, discard=abort_unseen)
+
+
+def join(
+    size: int, rank: int, uid: bytes, config: object, device: object, timeout: Timeout
+) -> Handle:
+    _newer.require("join", "ncclCommGrow")
+    deadline = Deadline("join", timeout)
+    handle = create("join", size, rank, without_sponsor(uid), config, device, deadline, _newer.join)
+    try:
+        handle.directory = through_sponsor(uid, handle, deadline)
+    except BaseException:
+        abort_unseen(handle)
+        raise
+    return handle

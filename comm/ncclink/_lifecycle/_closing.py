@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,8 @@ from .._bindings._nccl import IN_PROGRESS
 from .._bindings._operators import unbind_communicator
 from .._calls._group import is_any_group_open, launch_foreign_groups, refuse_inside_group
 from .._handle._handle import Handle, open_handles
+from .._watch._directory import waiting_in
+from .._watch._leaving import announce_exception
 from ._blocked_calls import GRACE, evict, is_possible, resume_alone
 
 # Closed ranks, whose handles end with that of their communicator's last rank in this process.
@@ -94,6 +97,7 @@ def close(handle: Handle, timeout: Timeout) -> None:
     except NcclError:
         abort(handle)
         raise
+    announce_exception(handle.directory, sys.exception())
     if any(_kin(other) == _kin(handle) and other.rank != handle.rank for other in open_handles()):
         return unbind_communicator(handle.pointer)
     ranks = _closed_early.pop(_kin(handle), [])
@@ -101,7 +105,8 @@ def close(handle: Handle, timeout: Timeout) -> None:
     if _would_delay_exit():
         start_thread(partial(_destroy, ranks, threading.Event()))
         return None
-    return run_on_helper(partial(_destroy, ranks), deadline, _holder(handle) + awaited)
+    with waiting_in("close"):
+        return run_on_helper(partial(_destroy, ranks), deadline, _holder(handle) + awaited)
 
 
 def _kin(handle: Handle) -> object:
@@ -147,9 +152,12 @@ def _destroy(ranks: list[Handle], abandoned: threading.Event) -> None:
 def abort(handle: Handle) -> None:
     if not handle.mark_aborted():
         return
-    for each in (*_closed_early.pop(_kin(handle), []), handle):
-        each.stall_family()
-        _abort(each)
+    try:
+        announce_exception(handle.directory, sys.exception())
+    finally:
+        for each in (*_closed_early.pop(_kin(handle), []), handle):
+            each.stall_family()
+            _abort(each)
 
 
 def _abort(handle: Handle) -> None:

@@ -1,182 +1,251 @@
-"""Finds, in the ranks' reports, the call that stalled and the ranks that hold it up.
+"""Decides which ranks are at fault for a stall, and says what is known of each.
 
-A rank that is behind may itself be waiting for another. So we follow who waits for whom, and blame
-only the ranks at the end.
+A rank is healthy if it answers and is waiting for other ranks, or has given up waiting for them, or
+is still making calls. Where the histories leave a doubt, nobody is blamed.
 """
 
-from typing import NamedTuple
+import time
+from dataclasses import dataclass, field
 
-from .._handle._history import LEFT
-from .._handle._records import PastCall, Recorded, Report
-from ._survey import Survey
+from .._handle._history import TIMED_OUT
+from .._handle._records import Recorded
+from ._cards import address_of
+from ._directory import Directory
+from ._following import Member, Trail
+from ._going_on import claim_of, gone_on, outnumber
+from ._history_client import PATIENCE, Silence
+from ._leaving import departure_of
+from ._statements import Asker, Statement
+from ._survey import describe, peer_of, unfinished
 
-_OTHER_END = {"send": "recv", "recv": "send"}
-
-
-class Verdict(NamedTuple):
-    call: PastCall | None
-    causes: dict[int, str]  # by rank
-    untold: dict[int, str | None]  # with what is known of each
-    is_outvoted: bool  # most ranks are in another call, so the fault is probably this rank's
-
-
-def describe(call: PastCall, op: str | None = None) -> str:
-    facts = [f"count={call.count}", f"type={call.dtype}"] * (call.dtype is not None)
-    facts += [f"op={op}"] * (op is not None)
-    if call.peer is not None:
-        facts.append(f"{'peer' if call.name in _OTHER_END else 'root'}={call.peer}")
-    return f"{call.name}({', '.join(facts)})"
+_LOOKS, _BETWEEN_LOOKS = 3, 0.1
+_MOST_LISTED = 8
 
 
-def unfinished(report: Report) -> list[Recorded]:
-    return [each for each in report.calls if each.call.number > report.finished]
+@dataclass
+class Verdict:
+    call: Recorded | None = None
+    missing: set[int] = field(default_factory=set)
+    lines: list[str] = field(default_factory=list)
+    has_cause: bool = False  # although it may be no rank that can be blamed
 
 
-def _peer(made: Recorded) -> int | None:
-    """None for a collective."""
-    return made.call.peer if made.call.name in _OTHER_END else None
+def _listed(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - _MOST_LISTED} more" * (len(ranks) > _MOST_LISTED)
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_LISTED]))}{more}"
 
 
-def _answers(other: Report, made: Recorded, rank: int) -> int:
-    """How many transfers like `made` that rank has answered."""
-    return (other.received if made.call.name == "send" else other.sent).get(rank, 0)
-
-
-def _meaning(made: Recorded) -> object:
-    """A call that only moves bytes may take them as any type."""
-    if _peer(made) is not None:
-        return made.size
-    return made.call.name, made.call.peer, made.size, made.op, made.op and made.call.dtype
+def _grouped(facts: dict[int, str]) -> list[str]:
+    by_fact: dict[str, list[int]] = {}
+    for rank, fact in sorted(facts.items()):
+        by_fact.setdefault(fact, []).append(rank)
+    return [f"{_listed(r)}{': each' * (len(r) > 1)} {fact}" for fact, r in by_fact.items()]
 
 
 class _Inquiry:
-    def __init__(self, survey: Survey, size: int) -> None:
-        self.reports, self.silent, self.is_overdue = survey
-        self.unheard = set(range(size)) - self.reports.keys()
-        self._fewest = min(each.collectives for each in self.reports.values())
-        self._last = {rank for rank, r in self.reports.items() if r.collectives == self._fewest}
+    """One look at all the ranks. Being behind is a fault only once a wait `is_overdue`."""
 
-    def first_unanswered(self, report: Report) -> tuple[Recorded | None, set[int]]:
-        """Its first call that some ranks have not made, and those ranks."""
-        for made in unfinished(report):
-            peer = _peer(made)
-            if peer is None and made.turn > self._fewest and report.rank not in self._last:
-                return made, self._last
-            if peer in self.reports and made.turn > _answers(self.reports[peer], made, report.rank):
-                return made, {peer}
-        return None, set()
+    def __init__(self, directory: Directory, asker: Asker, since: float, is_overdue: bool) -> None:
+        self._directory, self._asker, self._rank = directory, asker, directory.rank
+        self._trail = Trail(directory, asker, since)
+        self._home = self._trail.home
+        self._is_overdue = is_overdue or any(
+            report.state == TIMED_OUT for report in self._home.reports.values()
+        )
+        self._facts: dict[int, str] = {}  # by rank
+        self._untold: set[int] = set()
+        self._behind: dict[int, Statement] = {}  # blamed only for that
+        self._verdict = Verdict()
+        self._decide()
 
-    def follows_a_lost_call(self, made: Recorded, rank: int) -> bool:
-        """Whether the first unanswered call is older still, and no longer in the history."""
-        peer, own = _peer(made), self.reports[rank]
-        answered = self._fewest if peer is None else _answers(self.reports[peer], made, rank)
-        return made.turn > answered + 1 and own.calls[0].call.number > own.finished + 1
+    def _decide(self) -> None:
+        home, rank, verdict = self._home, self._rank, self._verdict
+        calls = unfinished(home.reports[rank])
+        disputed, disputes = home.first_disputed(rank)
+        wait = home.unanswered(rank)
+        if disputed is not None or wait is None:
+            needing = home.needing_unheard(rank)
+            verdict.call = disputed or (needing.made if needing else next(reversed(calls), None))
+        elif not home.follows_a_lost_call(wait.made, rank):
+            verdict.call = wait.made
+        if disputed is not None:  # whoever is behind after that may only be waiting for its end
+            self._weigh_dispute(disputed, disputes)
+            ends = {Member(home, other) for other in home.unheard if peer_of(disputed) is None}
+        elif not calls:
+            ends = {Member(home, other) for other in home.silent.keys() & home.unheard}
+            ends |= {Member(home, other) for other in home.reports if home.has_left(other)}
+        elif not (ends := self._trail.ends()):
+            self._weigh_circle()
+        self._weigh_ends(ends - {self._trail.own}, all(peer_of(m) is not None for m in calls))
+        self._heed_other_parts()
 
-    def needs_unheard(self, report: Report) -> tuple[Recorded | None, set[int]]:
-        """Its latest call that needs a rank with no report, and all such ranks."""
-        calls = [m for m in unfinished(report) if _peer(m) is None or _peer(m) in self.unheard]
-        if not calls or not self.unheard:
-            return None, set()
-        peers = {_peer(made) for made in calls}
-        return calls[-1], self.unheard if None in peers else self.unheard & peers
+    def _weigh_dispute(self, disputed: Recorded, disputes: dict[int, str]) -> None:
+        self._facts |= disputes
+        is_collective = peer_of(disputed) is None
+        self._vote(set(disputes), self._home.size - len(disputes) if is_collective else 1)
 
-    def first_disputed(self, own: Report) -> tuple[Recorded | None, dict[int, str]]:
-        """The first call in whose place some ranks made another, and what they made."""
-        ours = {
-            (m.call.name if _peer(m) is not None else None, _peer(m), m.turn): m
-            for m in unfinished(own)
-        }
-        disputes: dict[Recorded, dict[int, str]] = {}
-        for rank, other in self.reports.items():
-            for theirs in () if own.has_gaps or other.has_gaps else other.calls:
-                if _peer(theirs) in (None, own.rank):
-                    place = (
-                        _OTHER_END.get(theirs.call.name),
-                        None if _peer(theirs) is None else rank,
-                    )
-                    made = ours.get((*place, theirs.turn))
-                    if made is not None and _meaning(made) != _meaning(theirs):
-                        text = f"made another call, {describe(theirs.call, theirs.op)}"
-                        disputes.setdefault(made, {})[rank] = text
-        first = min(disputes, key=lambda made: made.call.number, default=None)
-        return first, {} if first is None else disputes[first]
+    def _vote(self, odd: set[int], like_us: int) -> None:
+        if len(odd) < like_us:
+            self._verdict.missing |= odd
+        elif len(odd) > like_us:
+            self._verdict.lines.append(
+                "most ranks are in another call, so this rank is the odd one out"
+            )
 
-    def ends_of_the_chain(self, own: Report) -> set[int]:
-        """The ranks that `own` waits for, directly or through others, and that wait for nobody."""
-        ends, seen, queue, followed = set(), {own.rank}, [own], set()
-        while queue:
-            report = queue.pop()
-            awaited = self.first_unanswered(report)[1], self.needs_unheard(report)[1]
-            if not any(awaited):
-                ends.add(report.rank)
-            for ranks in awaited:
-                if ranks is self._last or ranks is self.unheard:  # many share these
-                    if id(ranks) in followed:
-                        continue
-                    followed.add(id(ranks))
-                ends |= ranks & self.unheard
-                queue += [self.reports[rank] for rank in ranks - seen - self.unheard]
-                seen |= ranks
-        return ends - {own.rank}
+    def _weigh_circle(self) -> None:
+        """Each rank of a circle waits, so only a majority or a barrier can tell which is wrong."""
+        trail, home, circle = self._trail, self._home, self._trail.circle()
+        self._verdict.has_cause = True
+        self._verdict.lines.append("the ranks wait for each other in a circle:")
+        for (member, wait), (awaited, _) in zip(circle, circle[1:] + circle[:1], strict=True):
+            where = "" if member.survey is home else "another communicator, in "
+            self._verdict.lines.append(
+                f"  {self._name(member)} waits for {self._name(awaited)} in {where}"
+                + describe(wait.made.call, wait.made.op)
+            )
+        del self._verdict.lines[1 + _MOST_LISTED :]
+        stuck = home.unanswered(self._rank)
+        if stuck is None or not self._is_overdue:
+            return
+        calls = {rank: wait.made for rank in home.reports if (wait := home.unanswered(rank))}
+        odd = {rank for rank, made in calls.items() if made.call.name != stuck.made.call.name}
+        like_us = len(calls) - len(odd)
+        if all(member.survey is home for member, _ in circle):
+            if not any(map(home.has_gaps, calls)):
+                self._facts |= {r: f"is in another call, {describe(calls[r].call)}" for r in odd}
+                self._vote(odd, like_us)
+        elif stuck.made.call.name != "barrier":  # by calling that, a rank says that it is done
+            done = {
+                member.rank
+                for member, step in trail.detours.items()
+                if member.survey is home
+                and step.wait.made.call.name == "barrier"
+                and not home.has_gaps(member.rank)
+            }
+            if len(done) <= like_us:
+                self._facts |= dict.fromkeys(done, "has skipped the call, and gone on to a barrier")
+                self._verdict.missing |= done
+        trail.detours.clear()
 
-    def odd_ones_out(self, own: Report) -> set[int]:
-        """Where ranks wait for each other in a circle, the nearest that are in another call."""
-        stuck, nearest = self.first_unanswered(own)
-        odd, seen, queue = set(), {own.rank, *nearest}, list(nearest)
-        while queue and stuck is not None:
-            made, awaited = self.first_unanswered(self.reports[rank := queue.pop()])
-            if made is None or made.call.name != stuck.call.name:
-                odd.add(rank)
-            else:
-                queue += awaited - seen
-                seen |= awaited
-        return odd or nearest
+    def _weigh_ends(self, ends: set[Member], only_transfers: bool) -> None:
+        home = self._home
+        fates = {member: self._fate(member) for member in ends}
+        has_living_cause = any(
+            is_fault and m.rank in m.survey.reports for m, (_, is_fault) in fates.items()
+        )
+        for member, (fact, is_fault) in sorted(fates.items(), key=lambda item: item[0].rank):
+            survey, rank = member.survey, self._trail.rank_at_home(member)
+            if member.rank in survey.unheard and survey is not home and is_fault:
+                # Its card may be unknown there. Whoever is silent here cannot go on in any case.
+                for other in home.silent.keys() & home.unheard:
+                    self._facts[other] = self._fate(Member(home, other))[0] or ""
+                    self._verdict.missing.add(other)
+                if home.silent.keys() & home.unheard:
+                    continue
+            if rank is None:
+                self._verdict.lines += [f"{self._name(member)} {fact}"] if fact else []
+                self._verdict.has_cause |= bool(fact)
+            elif fact is None:
+                self._untold.add(rank)
+            elif rank != self._rank and rank not in self._verdict.missing:
+                self._facts[rank] = fact if survey is home else f"{fact}, in another communicator"
+                # The peer of a transfer may have done its part, and exited.
+                is_dead = member.rank in survey.unheard and home.silent.get(rank) is Silence.DEAD
+                if is_fault and not (is_dead and only_transfers and has_living_cause):
+                    self._verdict.missing.add(rank)
+                    if member.rank in survey.answered and not survey.has_left(member.rank):
+                        self._behind[rank] = survey.answered[member.rank]
 
-    def fate(self, rank: int) -> str | None:
-        """Why a rank has not made a call, or None if that cannot be told."""
-        if rank in self.unheard:
-            return self.silent[rank].value if rank in self.silent else None
-        report = self.reports[rank]
-        if report.state == LEFT:
-            return "has closed or aborted the communicator, or failed"
-        if report.has_gaps or not self.is_overdue:
-            return None
+    def _fate(self, member: Member) -> tuple[str | None, bool]:
+        """Why it has not made a call, if that can be told, and whether that is its own fault."""
+        survey, rank = member
+        if rank in survey.unheard:
+            silence = survey.silent.get(rank)
+            if silence not in (None, Silence.DEAD) and self._asker.patience < PATIENCE:
+                return "has not answered so far", False
+            return silence and silence.value, silence is not None
+        statement, report = survey.statements[rank], survey.reports[rank]
+        departure = departure_of(statement)
+        if survey.gave_up(rank):
+            return "gave up waiting" + (f", with {departure.how}" if departure else ""), False
+        if departure is not None:
+            return f"has left by an exception, {departure.how}", True
+        if survey.has_left(rank):
+            return "has closed or aborted the communicator, or failed", True
+        if statement.meeting:
+            return f"waits in {statement.meeting}, for ranks that cannot be told", False
+        if survey.has_gaps(rank) or not self._is_overdue:
+            return None, False
         if not report.calls:
-            return "is behind, and has made no call yet"
-        latest = report.calls[-1]
-        verb = "is in another call," if self.first_unanswered(report)[1] else "is behind, after"
-        return f"{verb} {describe(latest.call, latest.op)}"
+            return "is behind, and has made no call yet", True
+        return f"is behind, after {describe(report.calls[-1].call, report.calls[-1].op)}", True
 
-    def fates(self, ranks: set[int]) -> dict[int, str]:
-        return {rank: fate for rank in ranks if (fate := self.fate(rank))}
+    def _heed_other_parts(self) -> None:
+        """So that all the survivors go on together, and nobody else does."""
+        home, verdict = self._home, self._verdict
+        rivals, is_unplaced = gone_on(self._directory, home.answered.values())
+        unreachable = [r for r in home.unheard if home.silent.get(r) is Silence.UNREACHABLE]
+        if rivals or (is_unplaced and home.unheard):
+            verdict.missing, verdict.has_cause = set(), True
+            self._facts |= dict.fromkeys(rivals or home.unheard, "has gone on without this rank")
+            return
+        if self._asker.patience >= PATIENCE and not outnumber(home.answered, unreachable):
+            verdict.missing = set()
+            verdict.lines.append("too few ranks are within reach, so this one may be cut off")
+            return
+        for rank, statement in home.answered.items():
+            if rank != self._rank and (claim := claim_of(statement)) and claim.marks:
+                for other in set(claim.without) - verdict.missing:
+                    self._facts[other] = f"was left out by rank {rank}, which has called shrink"
+                    verdict.missing.add(other)
+                for other in claim.without:
+                    self._behind.pop(other, None)
 
+    def _name(self, member: Member) -> str:
+        if (rank := self._trail.rank_at_home(member)) is not None:
+            return f"rank {rank}"
+        statement = member.survey.statements.get(member.rank)
+        host = f" on {address_of(statement.card)[0]}" if statement else ""
+        return f"rank {member.rank} of another communicator ({member.survey.size} ranks){host}"
 
-def diagnose(rank: int, size: int, survey: Survey) -> Verdict:
-    inquiry, own = _Inquiry(survey, size), survey.reports[rank]
-    disputed, causes = inquiry.first_disputed(own)
-    unanswered, _ = inquiry.first_unanswered(own)
-    ends = inquiry.ends_of_the_chain(own)
-    if disputed is not None:  # whoever is behind after that may only be waiting for its end
-        ends &= inquiry.unheard
-    is_outvoted, cleared = 2 * len(causes) > size, set()
-    peers = {_peer(made) for made in unfinished(own)}
-    if None not in peers and (causes or inquiry.fates(ends - inquiry.unheard)):
-        cleared = ends & inquiry.unheard  # a peer in a transfer may have done its part, and exited
-    causes |= inquiry.fates(ends - cleared)
-    if not causes and not ends:  # they wait for each other, or all have made the call
-        left = {
-            other
-            for other, report in survey.reports.items()
-            if report.state == LEFT and other != rank and peers & {None, other}
+    def moved(self) -> set[int]:
+        """The ranks that are blamed for being behind, but have got on since. It takes a moment."""
+        behind = {each.card: rank for rank, each in self._behind.items()}
+        if not (behind and self._verdict.missing):
+            return set()
+        time.sleep(_BETWEEN_LOOKS)
+        return {
+            behind[card]
+            for card, now in self._asker.ask_cards(behind).items()
+            if isinstance(now, Statement)
+            and (now.calls != self._behind[behind[card]].calls or now.meeting)
         }
-        odd = inquiry.odd_ones_out(own)
-        causes, is_outvoted = inquiry.fates(odd or left), 2 * len(odd) > size
-    made = disputed or unanswered or inquiry.needs_unheard(own)[0] or latest_unfinished(own)
-    if made is not None and made is unanswered and inquiry.follows_a_lost_call(made, rank):
-        made = None
-    untold = {other: inquiry.fate(other) for other in sorted(ends - causes.keys())}
-    return Verdict(made.call if made else None, causes, untold, is_outvoted)
+
+    def conclude(self, moving: set[int]) -> Verdict:
+        verdict, trail = self._verdict, self._trail
+        verdict.missing -= moving
+        self._facts |= {r: f"{self._facts[r]}, but is still making calls" for r in moving}
+        verdict.has_cause |= bool(self._facts)
+        detours = {
+            rank: f"waits in another communicator, in {describe(step.wait.made.call)}"
+            for member, step in trail.detours.items()
+            if (rank := trail.rank_at_home(member)) is not None and rank not in self._facts
+        }
+        verdict.lines = (verdict.lines + _grouped(self._facts))[: 2 * _MOST_LISTED]
+        if verdict.has_cause:
+            verdict.lines += _grouped(detours)[:_MOST_LISTED]
+        if untold := sorted(self._untold - self._facts.keys()):
+            verdict.lines.append(f"whether the cause is {_listed(untold)} cannot be told")
+        return verdict
 
 
-def latest_unfinished(report: Report) -> Recorded | None:
-    return next(reversed(unfinished(report)), None)
+def diagnose(
+    directory: Directory, since: float, is_overdue: bool, patience: float = PATIENCE
+) -> Verdict:
+    """This rank has waited for `since` seconds. With less patience, the verdict is a sketch."""
+    asker, moving = Asker(patience), set[int]()
+    for _ in range(_LOOKS):  # the ranks answer at different moments
+        inquiry = _Inquiry(directory, asker, since, is_overdue)
+        if patience < PATIENCE or not (moving := inquiry.moved()):
+            break
+    return inquiry.conclude(moving)

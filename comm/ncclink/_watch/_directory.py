@@ -9,21 +9,35 @@ import contextlib
 import json
 import os
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from .._handle._handle import Handle
 from .._handle._history import ACTIVE, History
 from ._cards import BLANK, derive, listed
 from ._cards import own_card as own_card
 from ._history_client import PATIENCE, Silence
-from ._history_server import ServedHistory
-from ._statements import Statement, ask_cards, ask_ranks
+from ._history_server import ServedHistory, set_meetings
+from ._statements import Asker, Statement
 
 _MOST_ENDED = 16
-_FEW = 2  # so many ranks are sought nearby first
+_FEW, _GLANCE = 2, 0.2  # so many ranks are sought nearby first, for so many seconds at a time
 # Ended ones too, for a while: a rank that gave up first must not look dead to the others.
 directories: list["Directory"] = []
-os.register_at_fork(after_in_child=directories.clear)
+_meetings: list[str] = []
+os.register_at_fork(after_in_child=lambda: (directories.clear(), _meetings.clear()))
+
+
+@contextlib.contextmanager
+def waiting_in(caller: str) -> Iterator[None]:
+    """Around a wait for other ranks that no history lists, so that it is not taken for lateness."""
+    try:
+        _meetings.append(caller)
+        set_meetings(caller.encode())
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # Ctrl-C came first
+            _meetings.remove(caller)
+        set_meetings("".join(_meetings[-1:]).encode())
 
 
 class Directory:
@@ -37,8 +51,9 @@ class Directory:
         self.set_unplaced(unplaced)
         # Every rank was at the meeting and has a card. All ranks come to the same answer.
         self.is_complete = False
+        self.is_child = False
         self.differences: tuple[str, ...] = ()  # harmless ones, which the meeting found
-        self._remarks: dict[str, object] = {}
+        self.remarks: dict[str, object] = {}
         self._publishing = threading.RLock()
         directories.append(self)
         ended = [each for each in directories if each.served.history.state != ACTIVE]
@@ -84,7 +99,7 @@ class Directory:
         cards, unplaced = ([derive(card, occasion) for card in each] for each in (cards, unplaced))
         directory = Directory(child.history, child.rank, cards, unplaced)
         directory.is_complete = self.is_complete and (without is None or bool(without))
-        directory.differences = self.differences
+        directory.differences, directory.is_child = self.differences, True
         return directory
 
     def set_unplaced(self, cards: Iterable[bytes]) -> None:
@@ -97,11 +112,11 @@ class Directory:
     def publish(self, topic: str, value: object) -> None:
         """From now on this rank's statements have the remark. It must be short, and fit JSON."""
         with self._publishing:
-            self._remarks[topic] = value
-            self.served.set_remarks(json.dumps(self._remarks).encode())
+            self.remarks[topic] = value
+            self.served.set_remarks(json.dumps(self.remarks).encode())
 
     def statement(self) -> Statement:
-        return Statement(self.served.statement(True))
+        return Statement(self.served.statement())
 
     def heard(self) -> dict[int, Statement]:
         """The statement that each rank left with its latest question. It may have exited since."""
@@ -112,15 +127,20 @@ class Directory:
         self, ranks: Iterable[int] | None = None, patience: float = PATIENCE
     ) -> dict[int, Statement | Silence]:
         """Swaps statements with `ranks`, by default all. Leaves out those that cannot be asked."""
+        return self.ask_with(Asker(patience), ranks)
+
+    def ask_with(
+        self, asker: Asker, ranks: Iterable[int] | None = None
+    ) -> dict[int, Statement | Silence]:
         wanted = set(range(self.size) if ranks is None else ranks) - {self.rank}
-        own = self.served.statement(False)
-        self._seek_nearby({r for r in wanted if self.served.card(r) == BLANK}, own, patience)
+        own = self.served.statement()
+        self._seek_nearby({rank for rank in wanted if self.served.card(rank) == BLANK}, own)
         cards = {rank: self.served.card(rank) for rank in wanted}
         unplaced = []
         if BLANK in cards.values():
             known = set(self.cards()) - {BLANK}
             unplaced = [card for card in self.unplaced if card not in known]
-        outcomes = ask_ranks(cards, unplaced, own, patience)
+        outcomes = asker.ask_ranks(cards, unplaced, own)
         self._place(outcomes.values())
         return {
             rank: each
@@ -128,12 +148,12 @@ class Directory:
             if rank in wanted and (isinstance(each, Silence) or each.size == self.size)
         }
 
-    def _seek_nearby(self, sought: set[int], own: bytes, patience: float) -> None:
+    def _seek_nearby(self, sought: set[int], own: bytes) -> None:
         """So that finding a neighbour seldom means asking all the parent's ranks."""
         start, count = 0, 2 * _FEW
         while 0 < len(sought) <= _FEW and start + 2 * count < len(self.unplaced):
             guesses = [card for card in self.unplaced[start : start + count] if card != BLANK]
-            self._place(ask_cards(guesses, own, min(patience, 0.2), until=sought).values())
+            self._place(Asker(_GLANCE).ask_cards(guesses, own, until=sought).values())
             sought = {rank for rank in sought if self.served.card(rank) == BLANK}
             start, count = start + count, 2 * count
 

@@ -17,6 +17,7 @@ from enum import Enum
 from typing import Generic, TypeVar
 
 from .._base._waiting import SLICE
+from .._rendezvous._addresses import Address
 
 PATIENCE = 8.0  # seconds until a machine counts as out of reach
 _BETWEEN_TRIES = 0.6
@@ -24,7 +25,6 @@ _TRIES_IF_STOPPED = 6  # so many questions must have arrived, and none been answ
 _MOST_SOCKETS = 256
 _LENGTH, _LONGEST_ANSWER = struct.Struct("Q"), 1 << 25
 
-Address = tuple[str, int]
 _Key = TypeVar("_Key")
 
 

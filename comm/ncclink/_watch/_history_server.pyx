@@ -55,13 +55,20 @@ cdef enum:
     LONGEST_STAY = 30  # seconds
     LONGEST_REMARKS = 1 << 20
 
-cdef enum:  # the parts of a statement, in order; the last four are its whereabouts
-    REPORT, REMARKS, PLACED, UNPLACED, ELSEWHERE, MEETINGS, PARTS
+cdef enum:  # the parts of a statement, in order; the last two are sent only on request
+    REPORT, REMARKS, ELSEWHERE, MEETINGS, PLACED, UNPLACED, PARTS
 
 KEY_BYTES: Final[int] = KEY
-HEAD: Final[struct.Struct] = struct.Struct(f"ii{PARTS}I{CARD}s6x")
+HEAD: Final[struct.Struct] = struct.Struct(f"Qii{PARTS}I{CARD}s6x")
+WAIT: Final[struct.Struct] = struct.Struct(f"f{CARD}s2x")
+
+cdef struct Wait:
+    float seconds_ago  # when it was given up, or 0
+    char card[CARD]
+    char padding[2]
 
 cdef struct Head:
+    uint64_t calls  # of the whole process
     int32_t rank, size
     uint32_t lengths[PARTS]
     char card[CARD]
@@ -69,7 +76,7 @@ cdef struct Head:
 
 cdef struct Question:
     char key[KEY]
-    uint32_t wants_whereabouts, length
+    uint32_t wants_cards, length
 
 cdef struct Blob:
     char* data
@@ -81,14 +88,14 @@ cdef struct Entry:
     Blob unplaced, remarks
     Blob* notes  # by rank, the statement that came with its latest question
     uint64_t notes_taken
-    uint64_t calls_at_stall  # what `count_calls` gave when this rank stopped waiting, or 0
+    double gave_up_at  # or 0
     Entry* next
 
 cdef struct Client:
     Question asked
     Blob message  # first the asker's statement, and then our answer
     size_t done
-    long since
+    double since
     bint has_asked
 
 cdef pthread_mutex_t mutex  # guards the entries and `meetings`; nobody waits while holding it
@@ -111,8 +118,8 @@ _reset()
 os.register_at_fork(after_in_child=_reset)
 
 
-def question(bytes key not None, bytes statement not None, bint wants_whereabouts) -> bytes:
-    return key + struct.pack("II", wants_whereabouts, len(statement)) + statement
+def question(bytes key not None, bytes statement not None, bint wants_cards) -> bytes:
+    return key + struct.pack("II", wants_cards, len(statement)) + statement
 
 
 def listen(host: str) -> tuple[str, int]:
@@ -153,19 +160,24 @@ cdef int replace(Blob* blob, bytes data) except -1:
     return 0
 
 
+cdef double clock() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec + now.tv_nsec * 1e-9
+
+
 cdef void* serve(void* unused) noexcept nogil:
     cdef Client clients[MOST_CLIENTS]
     cdef pollfd sockets[MOST_CLIENTS + 1]  # the listener follows the clients
     cdef int count = 0, index, oldest, accepted
-    cdef timespec now
     while True:
         sockets[count] = pollfd(listener, POLLIN, 0)
         poll(sockets, count + 1, 1000 if count else -1)
-        clock_gettime(CLOCK_MONOTONIC, &now)
+        now = clock()
         for index in range(count - 1, -1, -1):
             if (
                 sockets[index].revents and not advance(&clients[index], &sockets[index])
-                or now.tv_sec - clients[index].since > LONGEST_STAY
+                or now - clients[index].since > LONGEST_STAY
             ):
                 count = dismiss(clients, sockets, index, count)
         accepted = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK)
@@ -180,7 +192,7 @@ cdef void* serve(void* unused) noexcept nogil:
                     oldest = index
             count = dismiss(clients, sockets, oldest, count)
         memset(&clients[count], 0, sizeof(Client))
-        clients[count].since, sockets[count] = now.tv_sec, pollfd(accepted, POLLIN, 0)
+        clients[count].since, sockets[count] = now, pollfd(accepted, POLLIN, 0)
         count += 1
         if not advance(&clients[count - 1], &sockets[count - 1]):
             count = dismiss(clients, sockets, count - 1, count)
@@ -237,7 +249,7 @@ cdef void take_next_step(Client* client, pollfd* connection) noexcept nogil:
     if entry == NULL:
         client.message = Blob(<char*>calloc(1, sizeof(uint64_t)), sizeof(uint64_t))
     else:
-        client.message = answer(entry, client.asked.wants_whereabouts)
+        client.message = answer(entry, client.asked.wants_cards)
 
 
 cdef inline char* own_card(const Entry* entry) noexcept nogil:
@@ -257,49 +269,40 @@ cdef bint keep_note(Entry* entry, Blob note) noexcept nogil:
     return True
 
 
-cdef uint64_t count_calls() noexcept nogil:
-    """Changes with every call of this process, and is never 0."""
-    cdef uint64_t calls = 1
+cdef char* put_waits(Head* head, const Entry* asked, char* end) noexcept nogil:
+    """The other communicators in which this process may be waiting, or has given up waiting."""
     cdef Entry* entry = first
+    cdef Wait wait
+    memset(&wait, 0, sizeof(Wait))
     while entry != NULL:
-        calls += entry.log.summary.number
-        entry = entry.next
-    return calls
-
-
-cdef size_t list_waits(const Entry* asked, char* cards) noexcept nogil:
-    """Our cards in the other communicators where we may wait, or have just given up waiting."""
-    cdef uint64_t calls = count_calls()
-    cdef size_t length = 0
-    cdef Entry* entry = first
-    while entry != NULL:
+        summary = &entry.log.summary
+        head.calls += summary.number
         if entry != asked and (
-            entry.calls_at_stall == calls
-            or entry.log.summary.state == ACTIVE
-            and entry.log.summary.finished < entry.log.summary.number
+            entry.gave_up_at or summary.state == ACTIVE and summary.finished < summary.number
         ):
-            memcpy(cards + length, own_card(entry), CARD)
-            length += CARD
+            wait.seconds_ago = clock() - entry.gave_up_at if entry.gave_up_at else 0
+            memcpy(wait.card, own_card(entry), CARD)
+            end = put(head, ELSEWHERE, end, Blob(<char*>&wait, sizeof(Wait)))
         entry = entry.next
-    return length
+    return end
 
 
 cdef char* put(Head* head, int part, char* end, Blob blob) noexcept nogil:
     if blob.length:
         memcpy(end, blob.data, blob.length)
-    head.lengths[part] = blob.length
+    head.lengths[part] += blob.length
     return end + blob.length
 
 
-cdef Blob answer(const Entry* entry, bint with_whereabouts) noexcept nogil:
+cdef Blob answer(const Entry* entry, bint with_cards) noexcept nogil:
     """A length and the statement. Needs the mutex. Its data is NULL if memory ran out."""
     cdef Blob placed = Blob(entry.placed, entry.log.size * CARD)
-    cdef size_t room = longest_report(entry.log.size) + entry.remarks.length
+    cdef size_t room = longest_report(entry.log.size) + entry.remarks.length + meetings.length
     cdef Entry* other = first
-    if with_whereabouts:
-        room += placed.length + entry.unplaced.length + meetings.length
-        while other != NULL:
-            room, other = room + CARD, other.next
+    while other != NULL:
+        room, other = room + sizeof(Wait), other.next
+    if with_cards:
+        room += placed.length + entry.unplaced.length
     cdef uint64_t* length = <uint64_t*>malloc(sizeof(uint64_t) + sizeof(Head) + room)
     if length == NULL:
         return Blob(NULL, 0)
@@ -310,10 +313,9 @@ cdef Blob answer(const Entry* entry, bint with_whereabouts) noexcept nogil:
     memcpy(head.card, own_card(entry), CARD)
     head.lengths[<int>REPORT] = write_report(entry.log, end)
     end = put(head, REMARKS, end + head.lengths[<int>REPORT], entry.remarks)
-    if with_whereabouts:
+    end = put(head, MEETINGS, put_waits(head, entry, end), meetings)
+    if with_cards:
         end = put(head, UNPLACED, put(head, PLACED, end, placed), entry.unplaced)
-        head.lengths[<int>ELSEWHERE] = list_waits(entry, end)
-        end = put(head, MEETINGS, end + head.lengths[<int>ELSEWHERE], meetings)
     length[0] = end - <char*>head
     return Blob(<char*>length, end - <char*>length)
 
@@ -368,11 +370,8 @@ cdef class ServedHistory:
     def set_unplaced(self, bytes cards not None) -> None:
         replace(&self.entry.unplaced, cards)
 
-    def note_stall(self) -> None:
-        """Until this process makes another call, it counts as waiting here."""
-        pthread_mutex_lock(&mutex)
-        self.entry.calls_at_stall = count_calls()
-        pthread_mutex_unlock(&mutex)
+    def note_giving_up(self) -> None:
+        self.entry.gave_up_at = self.entry.gave_up_at or clock()
 
     cdef char* _slot(self, int rank) except NULL:
         if not 0 <= rank < self.entry.log.size:
@@ -392,9 +391,9 @@ cdef class ServedHistory:
             memcpy(slot, <char*>card, CARD)
         pthread_mutex_unlock(&mutex)
 
-    def statement(self, bint with_whereabouts) -> bytes:
+    def statement(self) -> bytes:
         pthread_mutex_lock(&mutex)
-        cdef Blob made = answer(&self.entry, with_whereabouts)
+        cdef Blob made = answer(&self.entry, False)
         pthread_mutex_unlock(&mutex)
         if made.data == NULL:
             raise MemoryError

@@ -1,4 +1,4 @@
-"""One thread that reports work which has outlived its communicator's timeout.
+"""One thread that reports work which has waited a minute, or its communicator's timeout.
 
 On a GPU such a stall often shows in the user's own wait, where no deadline of ours reaches.
 """
@@ -15,10 +15,11 @@ from .._base._waiting import SLICE, start_thread
 from .._bindings import _nccl
 from .._handle._handle import Handle
 from .._handle._history import CUT_OFF, TIMED_OUT
-from ._stalls import investigate
+from ._stalls import give_up, investigate
 
 _LOOKS_PER_TIMEOUT = 10
-_LONGEST_NAP, _LONGEST_NAP_IF_FATAL = 60.0, 1.0
+_LONGEST_NAP, _LONGEST_NAP_IF_FATAL = 5.0, 1.0
+_WARNING_AFTER = 60.0
 _GRACE = 0.5  # a wait of ours that has the same limit speaks first
 
 
@@ -29,6 +30,7 @@ class _Awaited:
     number: int
     since: float
     milestone: int | None = None
+    is_warned_of: bool = False
     is_reported: bool = False
 
 
@@ -83,6 +85,16 @@ class _Watchdog:
             elif _is_overdue(handle, awaited):
                 awaited.is_reported = True
                 _report(handle, f"work has not finished within {handle.timeout:g} s", TIMED_OUT)
+            elif not awaited.is_warned_of and time.monotonic() > awaited.since + _WARNING_AFTER:
+                awaited.is_warned_of = True
+                _warn(handle)
+
+
+def _warn(handle: Handle) -> None:
+    if handle.timeout > _WARNING_AFTER:  # or else the timeout is about to speak
+        opening = f"work has waited {_WARNING_AFTER:g} s, and its timeout is {handle.timeout:g} s"
+        report = investigate(handle, opening, since=_WARNING_AFTER)
+        logging.getLogger("ncclink").warning("%s", report)
 
 
 def _is_overdue(handle: Handle, awaited: _Awaited) -> bool:
@@ -93,7 +105,7 @@ def _is_overdue(handle: Handle, awaited: _Awaited) -> bool:
 
 def _report(handle: Handle, opening: str, state: int) -> None:
     if handle.on_stall is not None:  # the others must hear that this rank ends because of the stall
-        handle.history.set_state(state)
+        give_up(handle, state, "its watchdog")
     logging.getLogger("ncclink").error("%s", investigate(handle, opening, state == TIMED_OUT))
     if handle.on_stall is not None:
         handle.on_stall()

@@ -1,5 +1,7 @@
 """Finds the `ncclComm_t` of a torch process group."""
 
+import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +15,14 @@ from .._bindings._library import nccl_called_by, require_same_nccl
 from .._calls._group import refuse_inside_group
 from .._communicator import open_handle
 from .._config._config import Config
+from .._handle._handle import Handle
+from .._watch._directory import Directory
+from .._watch._introductions import for_loan
 from ._backend._versions import ours_behind
 from ._compat import groups, tensors
+
+# A program may borrow a group afresh at every step, and its ranks need only find each other once.
+_directories: weakref.WeakKeyDictionary[dist.ProcessGroup, Directory] = weakref.WeakKeyDictionary()
 
 
 def lend_handle(group: object, device: int | None) -> Loan | None:
@@ -56,7 +64,16 @@ def lend_handle(group: object, device: int | None) -> Loan | None:
             return False
 
     nonblocking = Config.view(backend.options).blocking is False
-    return Loan(address, is_alive, nonblocking, groups.backend_timeout(backend))
+    introduce = partial(_introduce, group) if is_group else None
+    return Loan(address, is_alive, nonblocking, groups.backend_timeout(backend), introduce)
+
+
+def _introduce(group: Any, handle: Handle) -> None:
+    """Lets the group's ranks that borrow it ask each other about a stall."""
+    if (store := group.get_group_store()) is not None:
+        handle.directory = for_loan(store, _directories.get(group), handle)
+        if handle.directory is not None:
+            _directories[group] = handle.directory
 
 
 def _unshared(why: str) -> UnsupportedError:

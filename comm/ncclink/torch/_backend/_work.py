@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ..._base._waiting import Deadline
 from ..._calls._lending import check_health
+from ..._watch._stalls import explain
 from .._compat.backends import bare_future
 from .._compat.dispatcher import hide_from_dynamo
 from ._launcher import Batch
@@ -58,6 +59,9 @@ class Work(dist.Work):
                 deadline.pause("its work")
             except TimeoutError as error:
                 raise self.handle.give_up(deadline.caller, error) from None
+            except KeyboardInterrupt as error:
+                explain(self.handle, error)
+                raise
         self._require_running()
 
     def synchronize(self) -> None:

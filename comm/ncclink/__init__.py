@@ -23,6 +23,7 @@ from ._calls._shared_stream import stream
 from ._communicator import Communicator
 from ._config._config import Config
 from ._connect import borrow, init
+from ._rendezvous._invitations import invite
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "get_library_dir",
     "group",
     "init",
+    "invite",
     "library_info",
     "premul_sum",
     "stream",

@@ -24,6 +24,7 @@ from ._handle._history import read_report
 from ._handle._records import PastCall
 from ._lifecycle import _children, _closing, _opening, _pausing
 from ._lifecycle._registration import Registration
+from ._rendezvous._invitations import by_invitation
 from ._rendezvous._master import at_address
 from ._rendezvous._mpi import MpiMeeting
 from ._rendezvous._store import StoreMeeting
@@ -172,17 +173,29 @@ cdef class Communicator:
 
     @staticmethod
     def from_address(
-        host: str, port: int, size: int, rank: int, *, name: str = "default", config: object = None,
-        device: object = None, timeout: Timeout = None,
+        host: str, port: int, size: int, rank: int, *, name: str = "default",
+        secret: str | None = None, config: object = None, device: object = None,
+        timeout: Timeout = None,
     ) -> Communicator:
         """Joins the `size` ranks that meet at `host` and `port`, where rank 0 listens.
 
-        A rank with another `name` is turned away. So is one of another torchrun or Slurm job,
-        unless all pass a `name` of their own.
+        A rank with another `name` or `secret` is turned away. `secret` defaults to NCCLINK_SECRET.
+        So is one of another torchrun or Slurm job, unless all have a name of their own or a secret.
         """
         caller = "from_address"
         size, rank = _arguments.size_and_rank(caller, size, rank)
-        meeting = at_address(host, port, size, rank, name)
+        meeting = at_address(host, port, size, rank, name, secret)
+        return wrap(_opening.create(caller, size, rank, meeting, config, device, timeout), True)
+
+    @staticmethod
+    def from_invitation(
+        text: str, size: int, rank: int, *, config: object = None, device: object = None,
+        timeout: Timeout = None,
+    ) -> Communicator:
+        """Joins the `size` ranks that were given `text`, which rank 0 got from `invite`."""
+        caller = "from_invitation"
+        size, rank = _arguments.size_and_rank(caller, size, rank)
+        meeting = by_invitation(text, size, rank)
         return wrap(_opening.create(caller, size, rank, meeting, config, device, timeout), True)
 
     @staticmethod

@@ -6,9 +6,10 @@ from ._base._waiting import Timeout
 from ._bindings import _devices, _nccl
 from ._communicator import Communicator, open_handle, wrap
 from ._lifecycle import _opening
-from ._rendezvous import Meeting
 from ._rendezvous._launchers import read_launcher
 from ._rendezvous._master import at_master, torch_world
+from ._rendezvous._outcome import Meeting, conclude
+from ._rendezvous._secrets import read_secret
 from ._rendezvous._store import StoreMeeting
 
 
@@ -19,19 +20,20 @@ def init(
 
     With neither, there is one rank. `device` defaults to the local rank's GPU, and becomes the
     current device. Several ranks need a `store`, torch's group, or MASTER_ADDR and MASTER_PORT.
+    If NCCLINK_SECRET is set, only ranks that have the same one can join.
     """
     world = torch_world()
     torchs_store, *in_torch = _adapters.hooks_for(world).group_members(world) or (None, 1, 0)
     size, rank, local_rank = read_launcher() or (in_torch[0], in_torch[1], None)
     meeting: Meeting
     if store is not None:
-        meeting = StoreMeeting("init", store, size, rank, "init")
+        meeting = StoreMeeting("init", store, size, rank, "init", read_secret("init"))
     elif size == 1:
-        meeting = lambda _deadline, card: _nccl.unique_id() + card  # noqa: E731
+        meeting = lambda _deadline, entry: conclude([entry])  # noqa: E731
     elif [size, rank] == in_torch:
-        meeting = StoreMeeting("init", torchs_store, size, rank, "init")
+        meeting = StoreMeeting("init", torchs_store, size, rank, "init", read_secret("init"))
     else:
-        meeting = at_master(size, rank)
+        meeting = at_master(size, rank, read_secret("init"))
     if device is None:
         device = _device_for(local_rank, size)
     handle = _opening.create("init", size, rank, meeting, config, device, timeout)

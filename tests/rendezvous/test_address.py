@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,12 +27,17 @@ def join(address, size, rank, timeout=30, **options):
 
 
 def reach(address):
-    for _ in range(2000):
+    for _ in range(6000):
         try:
             return socket.create_connection(address, 20)
         except ConnectionError:
             time.sleep(0.01)
     raise AssertionError("nobody listens")
+
+
+def is_listening(host, port):
+    with socket.socket() as probe:
+        return probe.connect_ex((host, port)) == 0 and probe.getsockname() != (host, port)
 
 
 @on_ranks(3, [HOST])
@@ -69,16 +75,16 @@ def test_a_rank_that_gave_up_can_come_again():
 @pytest.mark.parametrize("variable", ["SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"])
 @on_unkind()
 def test_a_stranger_is_told_why_and_the_meeting_goes_on(variable):
-    os.environ[variable] = "7"
+    use_launcher(**{variable: 7})
     leader = join(address := free_address(), 2, 0)
     with reach(address) as newer:
         newer.sendall(struct.pack("!12sI", b"ncclink1", 99))
         assert b"refused:" in (reply := newer.recv(1000)) and b"version 99 of" in reply
-    with pytest.raises(ValueError, match="has the name 'weights'.*'default'"):
+    with pytest.raises(ValueError, match="has the name 'weights', but.*has another"):
         join(address, 2, 1, name="weights").result(20)
     os.environ[variable] = "8"
     for rank in (0, 1):
-        with pytest.raises(ValueError, match=f"job {variable}=8.*{variable}=7"):
+        with pytest.raises(ValueError, match=f"job {variable}=8, unlike the rank 0"):
             join(address, 2, rank).result(20)
     os.environ[variable] = "7"
     join(address, 2, 1).result(20), leader.result(20)
@@ -133,6 +139,13 @@ def test_init_joins_torchs_ranks_wherever_they_met(rank, tmp_path):
     for variables in ({}, {"RANK": rank, "WORLD_SIZE": 2, **master}):
         use_launcher(**variables)
         use_and_close(ncclink.init(timeout=60), 2)
+    # With other ranks than torch's, rank 0 serves a store, and only at its address.
+    dist.broadcast_object_list(port := [free_address()[1]])
+    use_launcher(RANK=1 - rank, WORLD_SIZE=2, MASTER_ADDR="127.0.0.2", MASTER_PORT=port[0])
+    if rank == 0:
+        reach(("127.0.0.2", port[0])).close()
+        assert not is_listening("127.0.0.3", port[0])
+    use_and_close(ncclink.init(timeout=60), 2)
     use_launcher(RANK=2, WORLD_SIZE=3, **master)  # these are not torch's ranks
     with pytest.raises(TimeoutError, match="torch's store to answer"):
         ncclink.init(timeout=0.5)
@@ -149,7 +162,7 @@ def test_slurms_variables_are_read_as_its_manual_says():
         use_launcher(SLURM_JOB_ID=7, **variables)
         with ncclink.init() as comm:
             assert comm.size == 1
-    use_launcher(SLURM_PROCID=0, SLURM_NTASKS=4)
+    use_launcher(SLURM_JOB_ID=7, SLURM_PROCID=0, SLURM_NTASKS=4)
     with pytest.warns(UserWarning, match="srun did not start"), pytest.raises(ValueError):
         ncclink.init()
 
@@ -168,6 +181,13 @@ def over_mpi():
     else:
         with Communicator.from_mpi(pair) as comm:
             assert comm.all_gather(np.array(world.rank)).tolist() == [2, 0]
+    with pytest.raises(ValueError, match=r"MASTER_PORT is not set.*Communicator\.from_mpi"):
+        ncclink.init()
+    with (
+        mock.patch.dict(os.environ, NCCL_PROTO="LL" if world.rank == 1 else "Simple"),
+        pytest.raises(ncclink.MismatchError, match="'LL' on rank 1, and 'Simple' on ranks 0, 2"),
+    ):
+        Communicator.from_mpi(world)
     comm = Communicator.from_mpi(world)
     if world.rank == 0:
         ncclink._communicator.open_handle(comm, "test").set_timeout(0.2)

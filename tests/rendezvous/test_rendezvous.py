@@ -24,7 +24,8 @@ def use_and_close(comm, size):
 
 
 def use_launcher(**variables):
-    for name in (*LAUNCHER_VARIABLES, "MASTER_ADDR", "MASTER_PORT"):
+    job = ("TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "SLURM_STEP_ID", "SLURM_JOB_ID")
+    for name in (*LAUNCHER_VARIABLES, *job, "MASTER_ADDR", "MASTER_PORT", "NCCLINK_SECRET"):
         os.environ.pop(name, None)
     os.environ.update({name: str(value) for name, value in variables.items()})
 
@@ -51,9 +52,10 @@ def test_init_works_before_between_and_after_torchs_groups():
 
 def test_init_under_the_real_torchrun(tmp_path):
     (tmp_path / "job.py").write_text(
-        "import numpy, ncclink, torch.distributed as dist\n"
+        "import os, numpy, ncclink, torch.distributed as dist\n"
         "first = ncclink.init()\n"
         "dist.init_process_group('gloo')\n"
+        "os.environ['NCCLINK_SECRET'] = 'sesame'\n"
         "with first, ncclink.init() as second:\n"
         "    total = second.all_reduce(first.all_reduce(numpy.ones(1)))\n"
         "open(f'total-{first.rank}', 'w').write(str(total[0]))\n"
@@ -128,9 +130,7 @@ def test_a_stale_id_is_never_read(nccl):
 @on_unkind()
 def test_a_launcher_whose_peer_never_arrives_can_time_out_or_be_interrupted(rank):
     os.environ.update(WORLD_SIZE="2", RANK=str(rank))
-    with pytest.raises(
-        TimeoutError, match=r"ranks \[1\] of 2" if rank == 0 else "rank 0 to listen"
-    ):
+    with pytest.raises(TimeoutError, match="rank 1 of 2" if rank == 0 else "rank 0 to listen"):
         ncclink.init(timeout=0.2)
     with raises_on_ctrl_c():
         ncclink.init()

@@ -21,7 +21,7 @@ _FILES = {
     "ops": "backward_order bad_input boxing checkpoint custom derivatives eager nesting order"
     " overlap results saved tracing unused",
     "refs": "fetch references rpc",
-    "rendezvous": "rendezvous",
+    "rendezvous": "listening rendezvous",
     "torch": "as_nccl lost_names training",
     "testing": "testing",
     "watch": "check_mode stalls",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from .._base import _arguments
 from .._base._adapters import Loan
-from .._base._errors import Error, NcclError
+from .._base._errors import Error, MismatchError, NcclError
 from .._base._waiting import Deadline, Timeout, run_on_helper
 from .._bindings import _linker, _nccl
 from .._bindings._devices import choose_device, gpu_count, make_current
@@ -14,7 +14,8 @@ from .._calls._group import refuse_inside_group
 from .._config._effective import Setting, effective_settings
 from .._config._use import prepare
 from .._handle._handle import Handle, find_handle
-from .._rendezvous import Meeting
+from .._rendezvous._outcome import Meeting, Outcome
+from .._rendezvous._setups import describe
 from .._watch import _stalls, _watchdog
 from .._watch._check_mode import checker
 from .._watch._directory import Directory, own_card
@@ -54,10 +55,13 @@ def create(
     copy, settings = prepare(caller, config, _nccl.version())
     index = choose_device(caller, device)
     if isinstance(id_or_meeting, bytes):
-        uid, cards = id_or_meeting, b""
+        outcome = Outcome(id_or_meeting, b"", "", ())
     else:
-        outcome = id_or_meeting(deadline, own_card(size))
-        uid, cards = outcome[: _arguments.ID_BYTES], outcome[_arguments.ID_BYTES :]
+        setup = describe(settings, checker() is not None)
+        outcome = id_or_meeting(deadline, own_card(size) + setup)
+    uid, cards, conflict, differences = outcome
+    if conflict:
+        raise MismatchError(f"{caller}: {conflict}")
 
     def initialise(abandoned: threading.Event) -> Handle:
         make_current(index)
@@ -68,7 +72,7 @@ def create(
         (pointer,), waited = await_handles(caller, result, [slot], abandoned.is_set)
         handle = new_handle(pointer, size, rank, index, True, deadline)
         handle.origin = uid
-        handle.directory = Directory.from_meeting(handle, cards) if cards else None
+        handle.directory = Directory.from_meeting(handle, cards, differences) if cards else None
         apply_settings(handle, settings, waited)
         return handle
 

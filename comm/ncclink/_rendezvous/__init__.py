@@ -1,11 +1,4 @@
-"""How the ranks of a new communicator learn its id, and each other's cards."""
+"""How the ranks of a new communicator find each other, compare their setups, and learn its id."""
 
-from collections.abc import Callable
-
-from .._base._waiting import Deadline
-
-PROTOCOL = 2
+PROTOCOL = 3
 CARD_BYTES = 34  # a card says where its rank can be asked about a stall
-
-# Takes this rank's card. Returns the id, followed by every rank's card in order.
-Meeting = Callable[[Deadline, bytes], bytes]

@@ -3,12 +3,14 @@
 import contextlib
 import errno
 import ipaddress
+import os
 import re
 import socket
+from functools import partial
 from typing import Any
 
 from .._base._arguments import show
-from .._base._errors import Error
+from .._base._errors import Error, LibraryError
 from .._base._waiting import Deadline, run_on_helper
 from .._bindings import _nccl
 from .._bindings._interfaces import running_interfaces
@@ -42,9 +44,12 @@ def read_host(caller: str, name: str, given: object) -> str:
 
 def own_host() -> str | None:
     """On the interface that NCCL chooses, where the ranks must be able to reach each other."""
-    if _nccl.is_host():
-        return "127.0.0.1"
-    variables = {name: each.text for name, each in read_variables(_nccl.version()).items()}
+    try:
+        if _nccl.is_host():
+            return "127.0.0.1"
+        variables = {name: each.text for name, each in read_variables(_nccl.version()).items()}
+    except LibraryError:  # ops on a torch group need no NCCL
+        variables = dict(os.environ)
     is_ipv6 = {"AF_INET": False, "AF_INET6": True}.get(variables.get("NCCL_SOCKET_FAMILY", ""))
     interfaces, chosen = running_interfaces(), variables.get("NCCL_SOCKET_IFNAME")
     for rule in [chosen] if chosen else _NCCLS_PREFERENCE:
@@ -66,15 +71,20 @@ def _is_own_name(host: str) -> bool:
     return given == own != "localhost"
 
 
+def _is_name(host: str) -> bool:
+    return re.fullmatch(r"[\d.]+|.*:.*|localhost", host, re.IGNORECASE) is None
+
+
 def _resolve(master: Address, deadline: Deadline) -> list[Any]:
     """The socket addresses that rank 0 listens on. It waits for a name that is not known yet."""
-    awaited = f"the name {master[0]} to resolve"
-    while True:
+    awaited, found = f"the name {master[0]} to resolve", None
+    look_up = partial(socket.getaddrinfo, *master, type=socket.SOCK_STREAM)
+    while not found:
         try:
-            found = run_on_helper(
-                lambda _: socket.getaddrinfo(*master, type=socket.SOCK_STREAM), deadline, awaited
+            may_block = _is_name(master[0])
+            found = (
+                run_on_helper(lambda _: look_up(), deadline, awaited) if may_block else look_up()
             )
-            break
         except socket.gaierror as error:
             deadline.pause(f"{awaited} ({error.strerror})")
     places: list[Any] = list(dict.fromkeys(each[4] for each in found))
@@ -86,9 +96,9 @@ def _resolve(master: Address, deadline: Deadline) -> list[Any]:
 
 
 def bind(master: Address, deadline: Deadline) -> list[socket.socket]:
-    """A socket for each of this machine's addresses that `master` names. Port 0 takes a free one.
+    """A listening socket for each of this machine's addresses that `master` names.
 
-    A free port stays reserved until its socket is closed, or given `SO_REUSEADDR`.
+    With port 0 they do not listen, and only reserve a free port until they get `SO_REUSEADDR`.
     """
     (host, port), bound = master, list[socket.socket]()
     is_free_port = port == 0
@@ -119,16 +129,24 @@ def bind(master: Address, deadline: Deadline) -> list[socket.socket]:
     return bound
 
 
+def reserve(host: str | None, deadline: Deadline) -> tuple[Address, list[socket.socket]]:
+    """A free port, by default at this machine's address on NCCL's interface."""
+    if (host := host or own_host()) is None:
+        raise ValueError(
+            f"{deadline.caller}: NCCL's interface has no address at which others can reach rank 0; "
+            "set NCCL_SOCKET_IFNAME to one that has"
+        )
+    reserved = bind((host, 0), deadline)
+    return (host, reserved[0].getsockname()[1]), reserved
+
+
 def try_connecting(master: Address, deadline: Deadline) -> socket.socket | None:
     """One turn of waiting for rank 0."""
     host, port = master
     try:
         return socket.create_connection(master, _CONNECT_SECONDS)
     except OSError as error:
-        is_name = re.fullmatch(r"[\d.]+|.*:.*|localhost", host) is None
         hint = f"; check that rank 0's machine does not resolve {host} to loopback, or elsewhere"
-        is_refused = isinstance(error, ConnectionRefusedError)
-        deadline.pause(
-            f"rank 0 to listen at {host}:{port} ({error})" + hint * (is_name and is_refused)
-        )
+        may_be_elsewhere = _is_name(host) and isinstance(error, ConnectionRefusedError)
+        deadline.pause(f"rank 0 to listen at {host}:{port} ({error})" + hint * may_be_elsewhere)
         return None

@@ -1,67 +1,58 @@
-"""What a rank says about itself when it reaches rank 0, and which differences forbid a meeting."""
+"""What a rank says about itself when it reaches rank 0, and who belongs to a meeting."""
 
 import struct
 from typing import NamedTuple
 
-from . import CARD_BYTES, PROTOCOL
+from ._launchers import SLURM_JOB
 
 DEFAULT_NAME = "default"
 LONGEST_NAME = 200
-# The greeting and the protocol's version. Every version opens alike, so each can name another.
-_OPENING = struct.Struct("!12sI")
-_GREETING = b"ncclink1\0\0\0\0"
-_REST = struct.Struct(f"!II{LONGEST_NAME + 1}p128p{CARD_BYTES}s")
-HELLO_BYTES = _OPENING.size + _REST.size
-
-
-class Stranger(Exception):
-    """A client that belongs to another meeting, or with no message, one that is not ncclink.
-
-    Rank 0 turns it away, and goes on waiting for its own ranks.
-    """
+_HELLO = struct.Struct(f"!II{LONGEST_NAME + 1}p1024s")
+HELLO_BYTES = _HELLO.size
 
 
 class Hello(NamedTuple):
     size: int
     rank: int
     name: str
-    job: str  # "SLURM_JOB_ID=7", or empty
-    card: bytes = b""
+    job: dict[str, str]  # as `read_job` gives it
 
     def packed(self) -> bytes:
-        texts = (each.encode(errors="replace") for each in (self.name, self.job))
-        rest = _REST.pack(self.size, self.rank, *texts, self.card)
-        return _OPENING.pack(_GREETING, PROTOCOL) + rest
+        job = "\0".join(f"{variable}={value}" for variable, value in self.job.items())
+        texts = (each.encode(errors="replace") for each in (self.name, job))
+        return _HELLO.pack(self.size, self.rank, *texts)
 
 
-def read_hello(data: bytes) -> Hello | None:
-    """Returns None while `data` is still incomplete."""
-    if len(data) < _OPENING.size:
-        return None
-    greeting, version = _OPENING.unpack_from(data)
-    if greeting != _GREETING:
-        raise Stranger
-    if version != PROTOCOL:
-        raise Stranger(
-            f"a rank speaks version {version} of ncclink's protocol, but rank 0 speaks version "
-            f"{PROTOCOL}; install the same ncclink everywhere"
-        )
-    if len(data) < HELLO_BYTES:
-        return None
-    size, rank, name, job, card = _REST.unpack_from(data, _OPENING.size)
-    return Hello(size, rank, name.decode(errors="replace"), job.decode(errors="replace"), card)
+def read_hello(data: bytes) -> Hello:
+    size, rank, name, job = _HELLO.unpack_from(data)
+    ids = (each.partition("=") for each in job.decode(errors="replace").split("\0") if each)
+    return Hello(size, rank, name.decode(errors="replace"), {key: value for key, _, value in ids})
 
 
-def check_same_meeting(leader: Hello, other: Hello) -> None:
+def why_a_stranger(leader: Hello, other: Hello, is_init: bool, has_secret: bool) -> str | None:
+    """For a client that has proved the secret, if there is one.
+
+    The client gets to read the answer, so it holds nothing of `leader`.
+    """
     if other.name != leader.name:
-        raise Stranger(
+        return (
             f"rank {other.rank} has the name {other.name!r}, but the rank 0 on this port has "
-            f"{leader.name!r}; pass the same name, or use another port"
+            "another; pass the same name, or use another port"
         )
-    same_launcher = other.job.partition("=")[0] == leader.job.partition("=")[0]
-    # Ranks of two jobs may meet on purpose, which they show by passing a name of their own.
-    if same_launcher and other.job != leader.job and leader.name == DEFAULT_NAME:
-        raise Stranger(
-            f"rank {other.rank} belongs to the job {other.job}, but the rank 0 on this port to "
-            f"{leader.job}; give each job its own port, or pass from_address a name= to join them"
-        )
+    if not is_init and (has_secret or leader.name != DEFAULT_NAME):
+        return None  # this is how ranks of two jobs meet on purpose
+    if variable := next((each for each in leader.job if each in other.job), None):
+        is_welcome = leader.job[variable] == other.job[variable]
+    elif is_init:
+        is_welcome = has_secret or not (leader.job or other.job)
+    else:
+        # A trainer under torchrun may meet plain workers. Slurm's machines have other users too.
+        is_welcome = SLURM_JOB not in leader.job
+    if is_welcome:
+        return None
+    variable = variable or next(iter(other.job), None)
+    job = f"the job {variable}={other.job[variable]}" if variable else "no job"
+    return (
+        f"rank {other.rank} belongs to {job}, unlike the rank 0 on this port; give each job its "
+        "own port, or to join them on purpose, give from_address a secret= on all ranks"
+    )

@@ -1,207 +1,134 @@
-"""Meets over TCP, at a port of rank 0's, for programs without torch's store.
+"""Meets over TCP, at a port of rank 0's.
 
 Rank 0 gives the port up before anyone can finish joining, so the next `init`, or
 `init_process_group`, finds it free.
 """
 
 import contextlib
-import ipaddress
-import selectors
+import hmac
+import secrets
 import socket
-import time
+from collections.abc import Callable
+from typing import TypeVar
 
-from .._base._arguments import ID_BYTES
 from .._base._errors import Error
 from .._base._waiting import SLICE, Deadline
-from .._bindings import _nccl
-from . import CARD_BYTES
-from ._hello import HELLO_BYTES, Hello, Stranger, check_same_meeting, read_hello
+from . import _wire
+from ._addresses import Address, PortError, bind, try_connecting
+from ._hello import Hello
+from ._outcome import Outcome, conclude, longest_outcome, read_outcome
+from ._reception import Reception
+from ._secrets import CHALLENGE_BYTES, GUEST, LEADER, PROOF_BYTES, proof
 
-_ACCEPTED, _REFUSED = b"accepted", b"refused:[ncclink] "
-_LONGEST_REFUSAL = 4096
-_CONNECT_SECONDS = 1.0
-_LINGER = 0.03  # time to notice a duplicate rank, since a waiting one tries again every 20 ms
-_MOST_SILENT = 64
+_PATIENCE_AT_A_TAKEN_PORT = 3.0
+_LONGEST_PIECE = 1 << 16
 
-Address = tuple[str, int]
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
-def meet(master: Address, hello: Hello, deadline: Deadline, card: bytes) -> bytes:
-    hello = hello._replace(card=card)
+def meet(master: Address, hello: Hello, secret: bytes, deadline: Deadline, entry: bytes) -> Outcome:
     if hello.size == 1:
-        return _nccl.unique_id() + card
+        return conclude([entry])
     if hello.rank:
-        return _follow(master, hello, deadline)
+        return follow(lambda: master, hello, secret, deadline, entry)
+    caller = deadline.caller
     try:
-        listener = _listen(master)
-    except OSError as error:
+        listeners = bind(master, deadline)
+    except PortError as error:
         # If another job has the port, its ranks and ours must not go on to mix.
+        briefly = Deadline(caller, min(deadline.seconds, _PATIENCE_AT_A_TAKEN_PORT))
         with contextlib.suppress(TimeoutError):
-            _follow(master, hello, Deadline(deadline.caller, min(deadline.seconds, 0.5)))
-        name = "MASTER_PORT" if deadline.caller == "init" else "port"
+            follow(lambda: master, hello, secret, briefly, entry)
+        name = "MASTER_PORT" if caller == "init" else "port"
+        cure = "choose a free port, or meet in a store"
+        if caller == "from_invitation":
+            cure = "rank 0 must be the process that called invite"
         raise Error(
-            f"{deadline.caller}: rank 0 cannot listen on {name}={master[1]} ({error.strerror}); "
-            "choose a free port, or meet in a store"
+            f"{caller}: rank 0 cannot listen on {name}={master[1]} ({error}); {cure}"
         ) from None
-    with listener, contextlib.closing(_Reception(listener, hello, deadline)) as reception:
-        return reception.run()
+    with contextlib.closing(Reception(listeners, hello, secret, deadline)) as reception:
+        return reception.run(entry)
 
 
-def _listen(master: Address) -> socket.socket:
-    host, port = master
-    try:
-        local = host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        local = False
-    if local:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server(master, family=family, backlog=socket.SOMAXCONN)
-    # Every interface: a machine's own name often resolves to loopback on that machine alone.
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(
-        ("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both
-    )
+def meet_at_reserved(
+    reserved: list[socket.socket],
+    master: Address,
+    hello: Hello,
+    secret: bytes,
+    deadline: Deadline,
+    entry: bytes,
+) -> Outcome:
+    """For rank 0, at a free port from `bind`."""
+    # Closing them first would not do, since a forked child may hold them too.
+    for each in reserved:
+        each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+    return meet(master, hello, secret, deadline, entry)
 
 
-class _Reception:
-    """Rank 0's side. It serves all clients at once, so a slow one delays no other."""
+def follow(
+    locate: Callable[[], Address], hello: Hello, secret: bytes, deadline: Deadline, entry: bytes
+) -> Outcome:
+    while True:
+        host, port = locate()
+        awaited = f"all {hello.size} ranks to reach {host}:{port}"
+        if (connection := try_connecting((host, port), deadline)) is not None:
+            with connection, contextlib.suppress(ConnectionError):
+                return _Visit(connection, deadline, awaited).run(hello, secret, entry)
+            deadline.pause(awaited)  # rank 0 gave up, or another server had the port
 
-    def __init__(self, listener: socket.socket, own: Hello, deadline: Deadline) -> None:
-        self._listener, self._own, self._deadline = listener, own, deadline
-        self._selector = selectors.DefaultSelector()
-        self._silent: dict[socket.socket, bytes] = {}  # oldest first, with what each has said
-        self._guests: dict[socket.socket, Hello] = {}
-        self._claimed = {0}
-        self._turned_away = ""
-        listener.setblocking(False)
-        self._selector.register(listener, selectors.EVENT_READ)
 
-    def close(self) -> None:
-        for client in (*self._silent, *self._guests):
-            client.close()
-        self._selector.close()
+class _Visit:
+    """One attempt to join. It raises `ConnectionError` if another is worth making."""
 
-    def run(self) -> bytes:
-        size, port = self._own.size, self._listener.getsockname()[1]
-        while len(self._claimed) < size:
-            self._serve(SLICE)
-            if len(self._claimed) == size:
-                end = time.monotonic() + _LINGER
-                while (left := end - time.monotonic()) > 0:
-                    self._serve(left)
-            elif self._deadline.remaining() <= 0:
-                missing = [rank for rank in range(size) if rank not in self._claimed]
-                self._deadline.check(
-                    f"ranks {missing[:20]} of {size} to reach port {port}{self._turned_away}"
-                )
-        self._listener.close()
-        ranks = sorted([self._own, *self._guests.values()], key=lambda each: each.rank)
-        outcome = _nccl.unique_id() + b"".join(each.card for each in ranks)
-        _tell(list(self._guests), _ACCEPTED + outcome)
+    def __init__(self, connection: socket.socket, deadline: Deadline, awaited: str) -> None:
+        self._connection, self._deadline, self._awaited = connection, deadline, awaited
+        connection.settimeout(SLICE)
+
+    def run(self, hello: Hello, secret: bytes, entry: bytes) -> Outcome:
+        challenges = secrets.token_bytes(CHALLENGE_BYTES)
+        challenges += self._ask(_wire.OWN_OPENING + _wire.framed(challenges), CHALLENGE_BYTES)
+        theirs = self._ask(_wire.framed(proof(secret, GUEST, challenges)), PROOF_BYTES)
+        if not hmac.compare_digest(theirs, proof(secret, LEADER, challenges)):
+            raise ValueError(
+                f"{self._deadline.caller}: the server on this port cannot prove the secret, so it "
+                "is not rank 0; use another port"
+            )
+        reply = self._ask(_wire.framed(hello.packed() + entry), longest_outcome(hello.size))
+        if (outcome := read_outcome(reply, hello.size)) is None:
+            raise ConnectionError
         return outcome
 
-    def _serve(self, seconds: float) -> None:
-        ready = [key.fileobj for key, _ in self._selector.select(seconds)]
-        # Those who have spoken come first, so that a crowd of silent ones cannot push them out.
-        for client in ready:
-            if client is not self._listener and isinstance(client, socket.socket):
-                self._hear(client)
-        if self._listener in ready:
-            if len(self._silent) >= _MOST_SILENT:
-                self._drop(next(iter(self._silent)))
-            with contextlib.suppress(BlockingIOError, ConnectionError):
-                client = self._listener.accept()[0]
-                client.settimeout(_CONNECT_SECONDS)
-                self._silent[client] = b""
-                self._selector.register(client, selectors.EVENT_READ)
+    def _ask(self, message: bytes, longest_reply: int) -> bytes:
+        while message:
+            message = message[self._patiently(self._connection.send, message) :]
+        header = self._read(_wire.HEADER.size)
+        if len(header) == _wire.HEADER.size:
+            tag, length = _wire.HEADER.unpack(header)
+            if _wire.REFUSED.startswith(header):
+                text = (header + self._read(_wire.LONGEST_REFUSAL)).removeprefix(_wire.REFUSED)
+                raise ValueError(f"{self._deadline.caller}: {text.decode(errors='replace')}")
+            is_ours = tag == _wire.TAG and length <= longest_reply
+            if is_ours and len(reply := self._read(length)) == length:
+                return reply
+        raise ConnectionError  # a socket can even be connected to itself
 
-    def _drop(self, client: socket.socket) -> None:
-        self._silent.pop(client, None)
-        if client in self._guests:  # it gave up, and may come again
-            self._claimed.remove(self._guests.pop(client).rank)
-        self._selector.unregister(client)
-        client.close()
+    def _read(self, length: int) -> bytes:
+        """Returns less if the connection ends."""
+        heard = bytearray()
+        with contextlib.suppress(ConnectionError):
+            while (left := min(length - len(heard), _LONGEST_PIECE)) and (
+                piece := self._patiently(self._connection.recv, left)
+            ):
+                heard += piece
+                if len(heard) < length:  # a server that drips must not outlast the deadline
+                    self._deadline.check(self._awaited)
+        return bytes(heard)
 
-    def _hear(self, client: socket.socket) -> None:
-        try:
-            piece = client.recv(HELLO_BYTES)
-            if not piece or client in self._guests:
-                raise Stranger
-            self._silent[client] += piece
-            if (hello := read_hello(self._silent[client])) is not None:
-                check_same_meeting(self._own, hello)
-                self._admit(client, hello)
-        except OSError:
-            self._drop(client)
-        except Stranger as stranger:
-            if stranger.args:
-                _tell([client], _refusal(str(stranger)))
-                self._turned_away = f" (one was turned away: {stranger})"
-            self._drop(client)
-
-    def _admit(self, client: socket.socket, hello: Hello) -> None:
-        size, cure = self._own.size, "give each job its own port, and each process its own rank"
-        if hello.size != size or hello.rank >= size:
-            problem = f"rank {hello.rank} has size {hello.size}, but rank 0 has size {size}"
-            cure = "give every rank the same size, and each job its own port"
-        elif hello.rank in self._claimed:
-            problem = f"two processes claim to be rank {hello.rank}"
-        else:
-            del self._silent[client]
-            self._guests[client] = hello
-            return self._claimed.add(hello.rank)
-        # We cannot tell which of the clients belong to this job, so all of them are refused.
-        _tell([client, *self._guests], _refusal(f"{problem}; {cure}"))
-        raise ValueError(f"{self._deadline.caller}: {problem}; {cure}")
-
-
-def _refusal(problem: str) -> bytes:
-    return _REFUSED + problem.encode()
-
-
-def _tell(peers: list[socket.socket], message: bytes) -> None:
-    for peer in peers:
-        with contextlib.suppress(OSError):
-            peer.sendall(message)
-
-
-def connect(master: Address, deadline: Deadline) -> socket.socket:
-    while True:
-        try:
-            return socket.create_connection(master, _CONNECT_SECONDS)
-        except OSError as error:
-            deadline.pause(f"rank 0 to listen at {master[0]}:{master[1]} ({error})")
-
-
-def _follow(master: Address, hello: Hello, deadline: Deadline) -> bytes:
-    awaited = f"all {hello.size} ranks to reach {master[0]}:{master[1]}"
-    length = len(_ACCEPTED) + ID_BYTES + CARD_BYTES * hello.size
-    while True:
-        with connect(master, deadline) as connection:
-            reply = _ask(connection, hello.packed(), length + _LONGEST_REFUSAL, deadline, awaited)
-        if reply.startswith(_REFUSED):
-            problem = reply.removeprefix(_REFUSED).decode(errors="replace")
-            raise ValueError(f"{deadline.caller}: {problem}")
-        if reply.startswith(_ACCEPTED) and len(reply) == length:
-            return reply.removeprefix(_ACCEPTED)
-        deadline.pause(awaited)  # rank 0 gave up, or another server had the port
-
-
-def _ask(
-    connection: socket.socket, hello: bytes, limit: int, deadline: Deadline, awaited: str
-) -> bytes:
-    reply = b""
-    connection.settimeout(SLICE)
-    with contextlib.suppress(ConnectionError):
-        connection.sendall(hello)
-        while len(reply) < limit and reply != hello:  # a socket can be connected to itself
+    def _patiently(self, step: Callable[[_In], _Out], argument: _In) -> _Out:
+        while True:
             try:
-                piece = connection.recv(limit)
+                return step(argument)
             except TimeoutError:
-                deadline.check(awaited)
-                continue
-            if not piece:
-                break
-            reply += piece
-    return reply
+                pass
+            self._deadline.check(self._awaited)

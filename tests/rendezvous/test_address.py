@@ -132,6 +132,8 @@ def test_an_address_as_people_type_it_works_or_is_refused_at_once(nccl):
 def test_init_joins_torchs_ranks_wherever_they_met(rank, tmp_path):
     import torch.distributed as dist
 
+    from ncclink.torch._hooks import store_on
+
     dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
     mute = socket.create_server(("127.0.0.1", 0))
     master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": mute.getsockname()[1]}
@@ -146,6 +148,19 @@ def test_init_joins_torchs_ranks_wherever_they_met(rank, tmp_path):
         reach(("127.0.0.2", port[0])).close()
         assert not is_listening("127.0.0.3", port[0])
     use_and_close(ncclink.init(timeout=60), 2)
+    # In the store of torchrun's agent, only ranks of one run see each other.
+    listener = socket.create_server(("127.0.0.1", 0))
+    dist.broadcast_object_list(port := [listener.getsockname()[1]])
+    agents_store = store_on(*listener.getsockname(), listener.detach())
+    use_launcher(RANK=1 - rank, WORLD_SIZE=2, MASTER_ADDR="127.0.0.1", MASTER_PORT=port[0])
+    with mock.patch.dict(os.environ, TORCHELASTIC_USE_AGENT_STORE="True"):
+        os.environ["TORCHELASTIC_RUN_ID"] = f"run {rank}"
+        with pytest.raises(TimeoutError):
+            ncclink.init(timeout=1)
+        os.environ.update(TORCHELASTIC_RUN_ID="both", SLURM_JOB_ID=str(rank))
+        use_and_close(ncclink.init(timeout=60), 2)
+    dist.barrier()
+    del agents_store
     use_launcher(RANK=2, WORLD_SIZE=3, **master)  # these are not torch's ranks
     with pytest.raises(TimeoutError, match="torch's store to answer"):
         ncclink.init(timeout=0.5)

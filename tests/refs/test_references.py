@@ -99,6 +99,39 @@ def test_the_owner_holds_a_shared_value_until_the_end_and_no_longer(comm, end):
     child.close()
 
 
+@pytest.mark.parametrize("alone", [False, True])
+@on_ranks(3, (HOST,))
+def test_a_value_is_freed_once_no_rank_holds_a_reference(comm, alone):
+    gc.disable()
+    used, values = comm.split(comm.rank if alone else 0), []
+
+    def share_a_new_one():
+        values.append(weakref.ref(value := np.full(2, len(values))))
+        return refs.share(used, refs.Ref(value))
+
+    def alive():
+        found = [number for number, value in enumerate(values) if value() is not None]
+        return comm.broadcast(np.array([*found, -1, -1, -1][:3]), root=0).tolist()
+
+    for step in range(5):
+        assert refs.fetch(used, share_a_new_one(), into=np.zeros(2, int))[0] == step
+    steady = share_a_new_one()
+    assert alive() == [5, -1, -1] and len(ncclink._communicator.kept_by(used, "").refs.entries) == 1
+    if not alone:
+        kept, into = share_a_new_one(), np.zeros(2, int)
+        kept = kept if comm.rank == 2 else None
+        for _ in range(2):
+            refs.fetch(used, steady, into)
+        assert alive() == [5, 6, -1]
+        kept = refs.share(used, kept, root=2)
+        assert refs.fetch(used, kept)[0] == 6
+        refs.fetch(used, steady, into)
+        refs.release(used, kept) if comm.rank == 1 else (kept := None)
+        refs.fetch(used, steady, into)  # which repeats its plan
+        assert alive() == [5, -1, -1]
+    used.close()
+
+
 @on_ranks(2, (HOST,))
 def test_threads_can_create_and_share_references_at_once(comm):
     common, got = refs.Ref("common"), []

@@ -52,3 +52,22 @@ def wrapped_on_either_rank(rank):
             bare = model_with_a_layer_called_module(rank)
             yield wrap(bare, alone) if rank == wrapped else bare, bare
     torch.distributed.destroy_process_group()
+
+
+class Quantised(torch.Tensor):
+    """Its bytes are codes, and its scale is an attribute."""
+
+    @classmethod
+    def of(cls, codes, scale):
+        x = codes.as_subclass(cls)
+        x.scale = scale
+        return x
+
+    def detach(self):  # which `Parameter` calls
+        return self.of(super().detach(), self.scale)
+
+
+def with_a_bias_of_its_own(model):
+    wrapper = checkpoint_wrapper(model)
+    wrapper.register_buffer("bias", torch.ones(2))
+    return wrapper

@@ -1,7 +1,7 @@
 """Shards of one torch world arrive in the shards of another."""
 
 import itertools
-import random
+import os
 
 import pytest
 
@@ -9,6 +9,7 @@ from ncclink import refs, weights
 from tests.support.processes import GPU_TORCH, HOST, on_ranks
 
 TRAINERS = 4
+SEEDS = int(os.environ.get("WEIGHT_SEEDS", 30))
 
 
 def own_world(comm, folder):
@@ -21,47 +22,25 @@ def own_world(comm, folder):
     return sends
 
 
-def moved_bytes(call, *arguments, **options):
-    reports = [(0, 0)]
-    call(*arguments, **options, progress=lambda *each: reports.append(each))
-    assert reports == sorted(reports) and reports[-1][1] in (reports[-1][0], None)
-    return reports[-1][0]
+def random_models_arrive_or_are_refused(comm, sends):
+    from tests.weights.random_models import FAULTS, Cases
+
+    outcomes = set(map(Cases(comm, sends).check, range(SEEDS)))
+    assert outcomes == {None, *FAULTS}
 
 
-def random_layouts_arrive(comm, sends):
+def a_whole_tensor_is_compared_with_shards_of_it(comm, sends):
     import torch
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
 
-    shapes = [(4,), (2, 2), (1, 4)] if sends else [(2,), (1, 2)]
-    meshes = [init_device_mesh("cpu", shape) for shape in shapes]
-    for seed in range(30):
-        shared, own = random.Random(seed), random.Random(2 * seed + sends + 1000)
-        torch.manual_seed(seed)
-        dtype = shared.choice([None, torch.bfloat16])
-        is_stream, wanted, held = shared.random() < 0.3, {}, {}
-        for name in "abcdef":
-            shape = [shared.choice([0, 1, 2, 3, 5, 8, 9]) for _ in range(shared.randrange(4))]
-            shape = [701, 1103] if shared.random() < 0.05 else shape
-            x = torch.randn(shape) if name != "f" else torch.randint(99, shape)
-            wanted[name] = x.to(dtype) if dtype and x.is_floating_point() else x
-            held[name], mesh = x if sends else torch.zeros_like(wanted[name]), own.choice(meshes)
-            choices = [Replicate(), *map(Shard, range(len(shape)))]
-            if own.random() < 0.85:
-                placements = [own.choice(choices) for _ in range(mesh.ndim)]
-                held[name] = distribute_tensor(held[name], mesh, placements, src_data_rank=None)
-        if sends:
-            moved = moved_bytes(
-                weights.send, comm, iter(held.items()) if is_stream else held, dtype=dtype
-            )
-        else:
-            moved = moved_bytes(weights.receive, comm, held)
-            assert moved == sum(
-                getattr(x, "to_local", lambda x=x: x)().nbytes for x in held.values()
-            )
-            for name, x in held.items():
-                got = x.full_tensor() if hasattr(x, "full_tensor") else x
-                assert torch.equal(got, wanted[name]), (seed, name)
-        assert comm.all_reduce(torch.tensor([moved if sends else -moved])).item() == 0
+    x = torch.arange(12.0).view(3, 4)
+    mesh, into = sends and DeviceMesh("cpu", [0, 1]), {"x": torch.zeros(3, 4)}
+    source = {"x": distribute_tensor(x, mesh, [Shard(1)], src_data_rank=None) if comm.rank < 2 else x}
+    weights.send(comm, source) if sends else weights.receive(comm, into)
+    assert sends or torch.equal(into["x"], x)
+    x[2, 3] += comm.rank in (2, 3)
+    with pytest.raises(ValueError, match=r"'x'\[0:3, 2:4\] differs between the senders 1 and 2"):
+        weights.send(comm, source) if sends else weights.receive(comm, into)
 
 
 def make_model(seed):
@@ -161,6 +140,8 @@ def other_placements_are_refused_by_name(comm, sends):
 def replicas_share_the_sending(comm, sends):
     import torch
 
+    from tests.weights.random_models import moved_bytes
+
     state = {"large": torch.full((4 << 20,), float(sends))}
     state |= {f"small {i}": torch.ones(1000) for i in range(40)}
     moved = moved_bytes(weights.send if sends else weights.receive, comm, state)
@@ -174,7 +155,8 @@ def test_four_trainers_and_two_workers(comm, tmp_path):
     import torch.distributed as dist
 
     sends = own_world(comm, tmp_path)
-    random_layouts_arrive(comm, sends)
+    random_models_arrive_or_are_refused(comm, sends)
+    a_whole_tensor_is_compared_with_shards_of_it(comm, sends)
     torchs_own_parallel_models_arrive(comm, sends)
     what_fsdp_has_gathered_is_neither_kept_nor_written(comm, sends)
     other_placements_are_refused_by_name(comm, sends)

@@ -1,4 +1,4 @@
-"""Weight sync on two ranks: on the host library, and on GPUs where there are any."""
+"""Weight sync of whole tensors: on the host library, and on GPUs where there are any."""
 
 import collections
 import time
@@ -122,6 +122,34 @@ def _measure(comm: ncclink.Communicator) -> tuple[Samples, dict[str, int]]:
     return samples, extra
 
 
+def _measure_replicas(comm: ncclink.Communicator) -> Samples:
+    """Two senders hold the same model, and the third rank receives."""
+    import torch
+
+    torch.set_num_threads(1)
+    sends, shapes = comm.rank < 2, transformer_shapes()
+    model = {name: torch.full(shape, float(sends)) for name, shape in shapes.items()}
+
+    def syncing(own: ncclink.Communicator, checks: bool) -> Callable[[], object]:
+        if sends:
+            return lambda: weights.send(own, model, check_replicas=checks)
+        return lambda: weights.receive(own, model)
+
+    with comm.split(0) as first, comm.split(0) as second:  # each keeps its latest plan
+        works = {"compared": syncing(first, True), "trusted": syncing(second, False)}
+        samples = interleave({name: timer(comm, work) for name, work in works.items()}, ROUNDS)
+    if not all(bool((x == 1).all()) for x in model.values()):
+        raise RuntimeError("the sync gave a wrong result")
+    return samples
+
+
+def _replicas_row() -> Row:
+    samples = ncclink.testing.run(_measure_replicas, 3, 900, host=True, env=LOOPBACK)[0]
+    ratio, times = compare(samples, "compared", "trusted")
+    work = "sync on host: two replicas of the 500 MB"
+    return Row(work, f"{ratio:.2f} x the time ({times})", "<= 1.5", ratio <= 1.5)
+
+
 def _rows_on(place: str, ranks: list[tuple[Samples, dict[str, int]]], shared: bool) -> list[Row]:
     samples, rows = ranks[0][0], []
     comparisons = [
@@ -157,4 +185,4 @@ def rows() -> list[Row]:
         on_gpus = [Row("sync on GPUs: ran with", str(placement), "none")]
         on_gpus += _rows_on("GPUs", ranks, placement.shares)
     on_host = ncclink.testing.run(_measure, 2, 900, host=True, env=LOOPBACK)
-    return _rows_on("host", on_host, False) + on_gpus
+    return [*_rows_on("host", on_host, False), _replicas_row(), *on_gpus]

@@ -6,6 +6,7 @@ import pytest
 
 import ncclink
 from ncclink import refs
+from ncclink._transfer._moving import Transfer
 from tests.gpu.libraries import A_MOMENT, A_SECOND, Torch
 from tests.support.processes import GPU_TORCH, on_ranks
 from tests.support.timing import await_file
@@ -86,4 +87,28 @@ def test_a_fetch_of_host_memory_times_out_behind_a_busy_stream(comm):
         library.spin(4 * A_SECOND)
         refs.fetch(comm, shared, arrays, timeout=1)
     assert library.is_busy(stream)
+    comm.abort()
+
+
+@on_ranks(1, (GPU_TORCH,))
+def test_an_interrupted_fetch_leaves_no_copy_behind_to_overwrite_the_next_write(comm):
+    import torch
+
+    library, (source, into) = Torch(), torch.ones(2, 8, device="cuda")
+    shared, stream = refs.share(comm, refs.Ref(source)), library.new_stream()
+    refs.fetch(comm, shared, into)
+    copy = Transfer._copy
+
+    def interrupted(*arguments):
+        copy(*arguments)
+        raise KeyboardInterrupt
+
+    Transfer._copy = interrupted
+    with library.using(stream):
+        library.spin(A_MOMENT)
+        with pytest.raises(KeyboardInterrupt):
+            refs.fetch(comm, shared, into)
+        into.fill_(7)
+    library.synchronize()
+    assert into.tolist() == [7] * 8
     comm.abort()

@@ -69,5 +69,5 @@ class Quantised(torch.Tensor):
 
 def with_a_bias_of_its_own(model):
     wrapper = checkpoint_wrapper(model)
-    wrapper.register_buffer("bias", torch.ones(2))
+    wrapper._buffers["bias"] = torch.ones(2)  # `register_buffer` would see the model's
     return wrapper

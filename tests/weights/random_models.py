@@ -94,8 +94,10 @@ class Cases:
         comm, sends = self.comm, self.sends
         shared, own = random.Random(seed), random.Random(2 * seed + sends + 1000)
         torch.manual_seed(seed)
-        fault = shared.choice(FAULTS) if shared.random() < 0.3 else None
-        is_spoiled = fault and sends == (fault == "replica" or shared.random() < 0.5)
+        # Every third case has a fault. They take turns, on the trainers and then on the workers.
+        turn, place = divmod(seed // 3, len(FAULTS))
+        fault = None if seed % 3 else FAULTS[place]
+        is_spoiled = fault and sends == (fault == "replica" or turn % 2 == 0)
         form = "module" if fault else shared.choice(["module", "module", "dict", "stream"])
         way, is_partial = shared.choice(["none", "one type", "by name"]), shared.random() < 0.3
         held, plain, types = {}, {}, {}
@@ -114,7 +116,9 @@ class Cases:
             hook = HOOKS[0] if sends else own.choice(HOOKS)
             hook(held[name]), hook(plain[name])
         if is_spoiled:
-            held["a"] = Layer(self.spoiled(plain["a"].bias.detach(), fault, shared), fault == "order")
+            held["a"] = Layer(
+                self.spoiled(plain["a"].bias.detach(), fault, shared), fault == "order"
+            )
         model, judge = torch.nn.ModuleDict(held), torch.nn.ModuleDict(plain)
         given = model
         if is_spoiled and fault == "wrapper":
@@ -141,7 +145,9 @@ class Cases:
         sent = weights_of_the_first_rank(comm, sent)
         if not sends:
             state = model.state_dict()
-            assert -moved == sum(getattr(x, "to_local", lambda x=x: x)().nbytes for x in state.values())
+            assert -moved == sum(
+                getattr(x, "to_local", lambda x=x: x)().nbytes for x in state.values()
+            )
             judge.load_state_dict({name: sent[name].to(types[name]) for name in state})
             for name, layer in model.items():
                 assert torch.equal(whole(layer.bias), judge[name].bias), (seed, name)

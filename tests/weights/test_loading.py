@@ -51,7 +51,13 @@ def types_follow_the_receiver(comm):
     for asked in ({"bias": torch.float16, "codes": wide}, {"weight": narrow, "steps": torch.int64}):
         types.clear(), types.update(asked)
         check(sync(comm, source, None, dtype=types.get), **types)
-    got = sync(comm, {"a": np.ones(1), "n": np.ones(1, int)}, None, rename=str.upper, dtype={"A": "float16", "N": np.float32}.get)
+    got = sync(
+        comm,
+        {"a": np.ones(1), "n": np.ones(1, int)},
+        None,
+        rename=str.upper,
+        dtype={"A": "float16", "N": np.float32}.get,
+    )
     assert comm.rank == 0 or [x.dtype for x in got.values()] == ["e", int]
     with refused(comm, TypeError, "dtype('weight') must return a floating-point type or None"):
         sync(comm, source, None, dtype=lambda name: torch.int8)
@@ -230,7 +236,7 @@ def test_a_worker_takes_only_its_own_names_if_it_says_so(comm):
     source = {"a": np.full(4, 1.0), "b": np.full(1 << 20, 2.0), "c._extra_state": {"step": 1}}
     name = "?ab"[comm.rank]
 
-    def take(into, **options):
+    def take(into, form=dict, **options):
         moved = [0]
         if comm.rank == 0:
             return weights.send(comm, form(source.items()))
@@ -239,7 +245,7 @@ def test_a_worker_takes_only_its_own_names_if_it_says_so(comm):
 
     for form in (iter, dict):
         into = {name: np.zeros_like(source.get(name))}
-        moved = take(into, partial=True)
+        moved = take(into, form, partial=True)
         assert comm.rank == 0 or (moved == into[name].nbytes and (into[name] == comm.rank).all())
     with refused(comm, ValueError, "the source has 'b', but into does not; pass partial=True"):
         take(into)

@@ -20,7 +20,11 @@ LARGE, ROW = 1 << 20, _summing.ROW_BYTES
 def checksums_of(comm, arrays, dtype=None):
     views = dict(enumerate(map(View, arrays)))
     parts = [
-        Part(slot, dtype or view.dtype, view.size // view.item_size * np.dtype(dtype or view.dtype).itemsize)
+        Part(
+            slot,
+            dtype or view.dtype,
+            view.size // view.item_size * np.dtype(dtype or view.dtype).itemsize,
+        )
         for slot, view in views.items()
     ]
     with Channel(open_handle(comm, "test"), "test") as channel:
@@ -71,8 +75,12 @@ def test_the_checksum_is_in_order_with_late_work_on_the_arrays_stream(comm, arra
         x = arrays.put(0 * values)
         library.synchronize()
         with library.using(stream):
+            freed = [arrays.put(np.zeros(ROW, "f")) for _ in range(4)]
             library.spin(A_MOMENT)
             library.copy(x, late)
+            for each in freed[1:]:  # the workspace gets this memory, while it is still in use
+                library.copy(each, freed[0])
+            del each, freed
             assert checksums_of(comm, [x]) == [by_definition(values)]
 
 
@@ -96,9 +104,13 @@ def test_replicas_that_differ_are_refused_by_name_at_every_sync(comm, arrays):
         if odd is None:
             sync(comm, state(), into)
         else:
-            with pytest.raises(ValueError, match=f"changed:\n  '{odd}' differs[^\n]*0 and 1\n  give"):
+            with pytest.raises(
+                ValueError, match=f"changed:\n  '{odd}' differs[^\n]*0 and 1\n  give"
+            ):
                 sync(comm, state(odd), into)
-        assert [arrays.get(x)[4321] for x in into.values()] == [4321 * (comm.rank == 2 and not odd)] * 2
+        assert [arrays.get(x)[4321] for x in into.values()] == [
+            4321 * (comm.rank == 2 and not odd)
+        ] * 2
 
 
 @on_ranks(4, (HOST,))

@@ -35,7 +35,9 @@ def a_whole_tensor_is_compared_with_shards_of_it(comm, sends):
 
     x = torch.arange(12.0).view(3, 4)
     mesh, into = sends and DeviceMesh("cpu", [0, 1]), {"x": torch.zeros(3, 4)}
-    source = {"x": distribute_tensor(x, mesh, [Shard(1)], src_data_rank=None) if comm.rank < 2 else x}
+    source = {
+        "x": distribute_tensor(x, mesh, [Shard(1)], src_data_rank=None) if comm.rank < 2 else x
+    }
     weights.send(comm, source) if sends else weights.receive(comm, into)
     assert sends or torch.equal(into["x"], x)
     x[2, 3] += comm.rank in (2, 3)

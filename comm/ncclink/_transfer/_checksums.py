@@ -11,6 +11,7 @@ arrays at a time. On a GPU the arrays' library sums it there, and only the rows'
 
 import ctypes
 import math
+import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -47,14 +48,14 @@ class _DeviceWorkspace:
         allocate, width = _adapters.hooks_of(str(like.kind.library)).allocate, ROW_BYTES // 4
         self._words = View(allocate((rows, width), "int32", like.device))
         self._wide = allocate((rows, width), "int64", like.device)
-        self._keys = View(allocate((width,), "int64", like.device))
+        constants = View(allocate((width + 1,), "int64", like.device))
+        self._keys, self._low_half = constants.array[:width], constants.array[width:]
         self.address, self.streams = self._words.pointer, self._words.streams()
         with in_order_with(channel, self.streams):
             channel.wait()  # the allocator may have given us memory that is still in use
-        channel.reserve(self._keys.size)
-        channel.upload(keys_as_int64())
-        channel.copy(self._keys.pointer, channel.bucket, self._keys.size)
-        channel.wait()
+        channel.reserve(constants.size)
+        channel.upload(keys_as_int64() + struct.pack("q", 0xFFFFFFFF))
+        channel.copy(constants.pointer, channel.bucket, constants.size)
 
     def clear(self) -> None:
         with self._words.kind.on_device_of(self._words.array):
@@ -64,8 +65,8 @@ class _DeviceWorkspace:
         kind, words, wide = self._words.kind, self._words.array[:rows], self._wide[:rows]
         with kind.on_device_of(words):
             wide[...] = words
-            wide &= 0xFFFFFFFF  # without their signs, since torch has little for unsigned types
-            wide *= self._keys.array
+            wide &= self._low_half  # which drops the signs; torch has little for unsigned types
+            wide *= self._keys
             found: list[int] = wide.sum(1).tolist()
         return found
 

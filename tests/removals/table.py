@@ -141,7 +141,7 @@ _TABLE = {
         *(("channel.wait()", FORMS, "0", each) for each in range(4)),
     ],
     "_transfer/_checksums.py": [
-        ("channel.wait()", "checksum_is_in_order", "0", each) for each in range(3)
+        ("channel.wait()", "checksum_is_in_order", "0", each) for each in range(2)
     ],
     "_watch/_check_mode.py": [("handle.work.hold(channel.host_memory)", "cannot_see_is_named")],
     "_lifecycle/_children.py": [("parent.synchronize(deadline)", "behind_stuck_work")],

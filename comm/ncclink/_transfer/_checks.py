@@ -1,6 +1,8 @@
 """What may be sent, and what may be written, for both `refs` and `weights`."""
 
+import functools
 import sys
+import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ from ._agreement import Problems
 from ._memory import overlaps, place_of, why_unwritable
 
 _LIBRARIES = ("torch", "cupy", "numpy")
+_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, functools.partial, type)
 _BYTES = frozenset(("int8", "uint8"))  # which torch also reports for its types of fewer bits
 
 
@@ -27,7 +30,7 @@ def refuse_own_state(x: object) -> None:
     is_bookkeeping = _adapters.hooks_for(x).is_bookkeeping
     for attributes in state if isinstance(state, tuple) else (state,):
         for name, value in (attributes or {}).items():
-            if not (value is None or callable(value) or is_bookkeeping(name)):
+            if not (value is None or isinstance(value, _CODE) or is_bookkeeping(name)):
                 raise Unreadable(
                     f"is a {type(x).__name__} with state of its own ({name}), which would not "
                     "travel with it; pass plain arrays for its values and for that state"

@@ -25,7 +25,7 @@ _FILES = {
     "torch": "as_nccl lost_names training",
     "testing": "testing",
     "watch": "check_mode stalls",
-    "weights": "servers sharding",
+    "weights": "loading servers sharding",
 }
 _PATTERNS = (
     *(

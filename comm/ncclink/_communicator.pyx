@@ -28,6 +28,7 @@ from ._rendezvous._invitations import by_invitation
 from ._rendezvous._master import at_address
 from ._rendezvous._mpi import MpiMeeting
 from ._rendezvous._store import StoreMeeting
+from ._watch._stalls import current_report
 
 
 cdef extern from "collectives.h":
@@ -152,9 +153,7 @@ cdef class Communicator:
         size, rank = _arguments.size_and_rank("join", size, rank)
         rank = _arguments.integer("join", "rank", rank, 1, size, "new ranks follow the others")
         uid = _arguments.unique_id_bytes("join", uid)
-        _newer.require("join", "ncclCommGrow")
-        handle = _opening.create("join", size, rank, uid, config, device, timeout, _newer.join)
-        return wrap(handle, True)
+        return wrap(_children.join(size, rank, uid, config, device, timeout), True)
 
     @staticmethod
     def from_store(
@@ -287,6 +286,14 @@ cdef class Communicator:
         """
         cdef Handle handle = self.attached("history") if self.handle is None else self.handle
         return [each.call for each in read_report(handle.history.report(), handle.size).calls]
+
+    def diagnose(self) -> str:
+        """Returns the report that a stall would have now: this rank's call, and who holds it up.
+
+        Any thread may call it, also after a fault, and it changes nothing. It takes a few seconds
+        if a rank is silent.
+        """
+        return current_report(self.attached("diagnose") if self.handle is None else self.handle)
 
     def all_reduce(
         self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: object = None

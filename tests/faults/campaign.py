@@ -24,12 +24,12 @@ import numpy as np
 
 import ncclink
 from tests.doubles.control import Unkind
-from tests.faults import stalls
+from tests.faults import network, stalls
+from tests.faults.job import ENGINES
 from tests.support.processes import on_unkind_library
 
 LIMIT, SLACK, PATIENCE = 1.0, 4.0, 10.0  # seconds: a call's timeout, lateness allowed, a shrink's
 PHASES = ("create", "collective", "group", "split", "close")
-ENGINES = ("host", "unkind")
 
 
 class Plan(NamedTuple):
@@ -214,11 +214,13 @@ def main():
         outcomes = run_campaign(engine, runs)
         counts = collections.Counter(each for outcome in outcomes.values() for each in outcome)
         print(f"{engine}: {len(outcomes)} of {runs} runs passed; survivors: {dict(counts)}")
-        with ThreadPoolExecutor(4) as pool:
-            parts = pool.map(
-                partial(stalls.run_seeds, engine), [range(i, runs, 4) for i in range(4)]
-            )
-        print(f"{engine}: every survivor named the victim in {sum(map(len, parts))} of {runs} runs")
+        # The host library's ranks share one machine, so only the unkind one's get a network.
+        obstacle = network.why_unavailable() if engine == "unkind" else "one machine"
+        plans = [stalls.plan_of(seed, not obstacle) for seed in range(runs)]
+        failed = stalls.run_plans(engine, plans)
+        lossy = obstacle or f"{sum(plan.has_network for plan in plans)} on a faulty network"
+        print(f"{engine}: {runs - len(failed)} of {runs} stalls were blamed rightly ({lossy})")
+        assert not failed, failed
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ import pytest
 import ncclink
 from ncclink import Communicator, StallError
 from tests.doubles.control import Unkind
-from tests.faults.stalls import ENGINES, FAULTS, Plan, run_plan, run_ranks
 from tests.support.processes import HOST, LOOPBACK, TIMEOUT, on_ranks, on_unkind, on_unkind_library
 from tests.support.timing import await_file, in_thread
 
@@ -61,17 +60,6 @@ def test_the_history_has_the_latest_calls_and_no_refused_one(comm):
         comm.all_reduce(x, op="max")
     comm.close()
     assert [call.number for call in comm.history()] == list(range(50, 306))
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_every_survivor_names_the_victim_and_shrinks_it_away(engine):
-    places = [(0, "all_reduce"), (2, "ring"), (3, "barrier"), (1, "ring")]
-    plans = [
-        Plan(4, victim, fault, call, child)
-        for child in (False, True)
-        for fault, (victim, call) in zip(FAULTS, places[::-1] if child else places, strict=True)
-    ]
-    run_ranks(engine, lambda: [run_plan(engine, plan) for plan in plans])
 
 
 @on_unkind()

@@ -17,8 +17,9 @@ from .._handle._handle import Handle, find_handle
 from .._rendezvous._outcome import Meeting, Outcome
 from .._rendezvous._setups import describe
 from .._watch import _stalls, _watchdog
+from .._watch._cards import own_card
 from .._watch._check_mode import checker
-from .._watch._directory import Directory, own_card
+from .._watch._directory import Directory, waiting_in
 from ._blocked_calls import aborting_when
 from ._closing import abort_unseen, discard, poll
 from ._first_calls import Guard, needs_guard
@@ -58,7 +59,8 @@ def create(
         outcome = Outcome(id_or_meeting, b"", "", ())
     else:
         setup = describe(settings, checker() is not None)
-        outcome = id_or_meeting(deadline, own_card(size) + setup)
+        with waiting_in(caller):
+            outcome = id_or_meeting(deadline, own_card(size) + setup)
     uid, cards, conflict, differences = outcome
     if conflict:
         raise MismatchError(f"{caller}: {conflict}")
@@ -77,7 +79,8 @@ def create(
         return handle
 
     awaited = f"all {size} ranks to join; check that each calls with this size and the same id"
-    return run_on_helper(initialise, deadline, awaited, abort_unseen)
+    with waiting_in(caller):
+        return run_on_helper(initialise, deadline, awaited, abort_unseen)
 
 
 def create_all(devices: object, config: object, timeout: Timeout) -> list[Handle]:
@@ -150,6 +153,8 @@ def adopt(caller: str, loan: Loan, wanted: int | None = None) -> Handle:
         handle = _adopt_afresh(Deadline(caller, loan.timeout), loan.address, handle)
         handle.is_alive = loan.is_alive
         handle.nonblocking |= loan.nonblocking
+        if loan.introduce is not None and handle.directory is None:
+            loan.introduce(handle)
     if wanted is not None and wanted != handle.device:
         raise ValueError(
             f"{caller}: device={wanted}, but the communicator is on device {handle.device}; leave "

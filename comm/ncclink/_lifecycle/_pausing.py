@@ -11,7 +11,7 @@ from .._bindings import _nccl, _newer
 from .._bindings._devices import make_current
 from .._calls._group import refuse_inside_group
 from .._handle._handle import Handle
-from .._watch._leaving import note_giving_up
+from .._watch._leaving import giving_up
 from ._blocked_calls import GRACE, draining, evict
 from ._closing import poll
 from ._slow_calls import finish, manage
@@ -54,9 +54,9 @@ def revoke(handle: Handle, timeout: Timeout) -> None:
     if handle.suspended:
         handle.require_open("revoke")
     if not handle.revoked:
-        note_giving_up(handle.directory, "revoke")
         work, first = partial(revoke_now, handle, "revoke"), partial(stop_work, handle, deadline)
-        manage(handle, deadline, "NCCL to stop its work", work, any_state=True, first=first)
+        with giving_up(handle.directory, "revoke"):
+            manage(handle, deadline, "NCCL to stop its work", work, any_state=True, first=first)
 
 
 def stop_work(handle: Handle, deadline: Deadline) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from .._handle._history import TIMED_OUT
 from .._handle._records import Recorded
+from .._rendezvous._setups import in_words
 from ._cards import address_of
 from ._directory import Directory
 from ._following import Member, Trail
@@ -30,16 +31,15 @@ class Verdict:
     has_cause: bool = False  # although it may be no rank that can be blamed
 
 
-def _listed(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _MOST_LISTED} more" * (len(ranks) > _MOST_LISTED)
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_LISTED]))}{more}"
-
-
 def _grouped(facts: dict[int, str]) -> list[str]:
     by_fact: dict[str, list[int]] = {}
     for rank, fact in sorted(facts.items()):
         by_fact.setdefault(fact, []).append(rank)
-    return [f"{_listed(r)}{': each' * (len(r) > 1)} {fact}" for fact, r in by_fact.items()]
+    return [f"{in_words(r, len(r))}{': each' * (len(r) > 1)} {fact}" for fact, r in by_fact.items()]
+
+
+def _kind(made: Recorded) -> str:
+    return made.call.name if peer_of(made) is None else "transfer"
 
 
 class _Inquiry:
@@ -62,12 +62,9 @@ class _Inquiry:
         home, rank, verdict = self._home, self._rank, self._verdict
         calls = unfinished(home.reports[rank])
         disputed, disputes = home.first_disputed(rank)
-        wait = home.unanswered(rank)
-        if disputed is not None or wait is None:
-            needing = home.needing_unheard(rank)
-            verdict.call = disputed or (needing.made if needing else next(reversed(calls), None))
-        elif not home.follows_a_lost_call(wait.made, rank):
-            verdict.call = wait.made
+        verdict.call = disputed or home.stuck_call(rank) or next(reversed(calls), None)
+        if verdict.call and not disputed and home.follows_a_lost_call(verdict.call, rank):
+            verdict.call = None
         if disputed is not None:  # whoever is behind after that may only be waiting for its end
             self._weigh_dispute(disputed, disputes)
             ends = {Member(home, other) for other in home.unheard if peer_of(disputed) is None}
@@ -97,24 +94,24 @@ class _Inquiry:
         trail, home, circle = self._trail, self._home, self._trail.circle()
         self._verdict.has_cause = True
         self._verdict.lines.append("the ranks wait for each other in a circle:")
-        for (member, wait), (awaited, _) in zip(circle, circle[1:] + circle[:1], strict=True):
-            where = "" if member.survey is home else "another communicator, in "
+        for step, following in zip(circle, circle[1:] + circle[:1], strict=True):
+            where = "" if step.survey is home else "another communicator, in "
             self._verdict.lines.append(
-                f"  {self._name(member)} waits for {self._name(awaited)} in {where}"
-                + describe(wait.made.call, wait.made.op)
+                f"  {self._name(step.member)} waits for {self._name(following.member)} in {where}"
+                + describe(step.wait.made.call, step.wait.made.op)
             )
         del self._verdict.lines[1 + _MOST_LISTED :]
-        stuck = home.unanswered(self._rank)
+        stuck = home.stuck_call(self._rank)
         if stuck is None or not self._is_overdue:
             return
-        calls = {rank: wait.made for rank in home.reports if (wait := home.unanswered(rank))}
-        odd = {rank for rank, made in calls.items() if made.call.name != stuck.made.call.name}
+        calls = {rank: made for rank in home.reports if (made := home.stuck_call(rank))}
+        odd = {rank for rank, made in calls.items() if _kind(made) != _kind(stuck)}
         like_us = len(calls) - len(odd)
-        if all(member.survey is home for member, _ in circle):
+        if all(step.survey is home for step in circle):
             if not any(map(home.has_gaps, calls)):
                 self._facts |= {r: f"is in another call, {describe(calls[r].call)}" for r in odd}
                 self._vote(odd, like_us)
-        elif stuck.made.call.name != "barrier":  # by calling that, a rank says that it is done
+        elif stuck.call.name != "barrier":  # by calling that, a rank says that it is done
             done = {
                 member.rank
                 for member, step in trail.detours.items()
@@ -235,7 +232,8 @@ class _Inquiry:
         if verdict.has_cause:
             verdict.lines += _grouped(detours)[:_MOST_LISTED]
         if untold := sorted(self._untold - self._facts.keys()):
-            verdict.lines.append(f"whether the cause is {_listed(untold)} cannot be told")
+            who = in_words(untold, len(untold))
+            verdict.lines.append(f"whether the cause is {who} cannot be told")
         return verdict
 
 

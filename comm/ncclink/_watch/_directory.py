@@ -14,7 +14,6 @@ from collections.abc import Collection, Iterable, Iterator
 from .._handle._handle import Handle
 from .._handle._history import ACTIVE, History
 from ._cards import BLANK, derive, listed
-from ._cards import own_card as own_card
 from ._history_client import PATIENCE, Silence
 from ._history_server import ServedHistory, set_meetings
 from ._statements import Asker, Statement
@@ -24,7 +23,8 @@ _FEW, _GLANCE = 2, 0.2  # so many ranks are sought nearby first, for so many sec
 # Ended ones too, for a while: a rank that gave up first must not look dead to the others.
 directories: list["Directory"] = []
 _meetings: list[str] = []
-os.register_at_fork(after_in_child=lambda: (directories.clear(), _meetings.clear()))
+os.register_at_fork(after_in_child=directories.clear)
+os.register_at_fork(after_in_child=_meetings.clear)
 
 
 @contextlib.contextmanager

@@ -1,8 +1,8 @@
 """Follows who waits for whom, across communicators, to the ranks that wait for nobody.
 
-A rank waits for those that have not made its call. It may also wait for one that has, if that call
-is queued behind another. Histories learn late that work is done, so that is only a suspicion, and
-counts only where it leads to a cause.
+A rank may also wait for one that has made its call, but has queued it behind a call on another
+communicator. Histories do not say in which order those came, so that is only a suspicion, and counts
+only where it leads to a cause.
 """
 
 import collections
@@ -16,7 +16,7 @@ from .._rendezvous._addresses import Address
 from ._cards import BLANK, address_of
 from ._directory import Directory, directories
 from ._statements import Asker, Statement
-from ._survey import Survey, Wait, peer_of
+from ._survey import Survey, Wait, identity
 
 
 class Member(NamedTuple):
@@ -27,10 +27,12 @@ class Member(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A wait of a process, which is `member` in the communicator where it waits."""
-
-    member: Member
+    survey: Survey
     wait: Wait
+
+    @property
+    def member(self) -> Member:
+        return Member(self.survey, self.wait.rank)
 
 
 class Trail:
@@ -87,11 +89,11 @@ class Trail:
         if rank in survey.unheard or survey.has_failed(rank):
             return []
         if waits := survey.waits(rank, up_to):
-            return [Step(member, wait) for wait in waits]
+            return [Step(survey, wait) for wait in waits]
         if survey.has_left(rank) and not survey.gave_up(rank) and member != self.own:
             return []
         steps = [
-            Step(other, wait)
+            Step(other.survey, wait)
             for other in self._elsewhere(member)
             for wait in other.survey.waits(other.rank)
         ]
@@ -100,9 +102,9 @@ class Trail:
         return steps
 
     def _ends_after(self, steps: Iterable[Step]) -> set[Member]:
-        ends, seen, followed, queue = set(), set(), set(), list(steps)
+        ends, seen, followed, queue = set(), set[Member](), set(), list(steps)
         while queue:
-            (survey, _), wait = queue.pop()
+            survey, wait = queue.pop()
             if (survey, wait.ranks) not in followed:
                 followed.add((survey, wait.ranks))
                 for member in {Member(survey, rank) for rank in wait.ranks} - seen:
@@ -146,9 +148,7 @@ class Trail:
         causes, seen, queue = set[Member](), set(), self._answered_calls(member, math.inf)
         while queue:
             (survey, rank), made = queue.pop()
-            # A collective is the same call for all its ranks.
-            call = (survey, made.turn) if peer_of(made) is None else (survey, rank, made)
-            if call not in seen:
+            if (call := (survey, identity(made, rank))) not in seen:
                 seen.add(call)
                 if call not in self._queues:
                     self._queues[call] = self._look_into_queues(survey, rank, made)
@@ -170,12 +170,13 @@ class Trail:
                 further += calls
             elif not self.steps(member):
                 stopped.add(member)  # so its call will never run
-        return stopped | self._ends_after(steps), further
+        distinct = {(m.survey, identity(each, m.rank)): (m, each) for m, each in further}
+        return stopped | self._ends_after(steps), list(distinct.values())
 
     def circle(self) -> list[Step]:
         """Once `ends` was empty: waits of which each is for the process of the next."""
         path, member = list[Step](), self.own
         while (step := self.steps(member)[0]) not in path:
             path.append(step)
-            member = Member(step.member.survey, min(step.wait.ranks))
+            member = Member(step.survey, min(step.wait.ranks))
         return path[path.index(step) :]

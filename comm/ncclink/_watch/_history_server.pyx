@@ -88,7 +88,7 @@ cdef struct Entry:
     Blob unplaced, remarks
     Blob* notes  # by rank, the statement that came with its latest question
     uint64_t notes_taken
-    double gave_up_at  # or 0
+    double waited_until  # for a wait that was given up, or else 0
     Entry* next
 
 cdef struct Client:
@@ -278,9 +278,9 @@ cdef char* put_waits(Head* head, const Entry* asked, char* end) noexcept nogil:
         summary = &entry.log.summary
         head.calls += summary.number
         if entry != asked and (
-            entry.gave_up_at or summary.state == ACTIVE and summary.finished < summary.number
+            entry.waited_until or summary.state == ACTIVE and summary.finished < summary.number
         ):
-            wait.seconds_ago = clock() - entry.gave_up_at if entry.gave_up_at else 0
+            wait.seconds_ago = clock() - entry.waited_until if entry.waited_until else 0
             memcpy(wait.card, own_card(entry), CARD)
             end = put(head, ELSEWHERE, end, Blob(<char*>&wait, sizeof(Wait)))
         entry = entry.next
@@ -370,8 +370,9 @@ cdef class ServedHistory:
     def set_unplaced(self, bytes cards not None) -> None:
         replace(&self.entry.unplaced, cards)
 
-    def note_giving_up(self) -> None:
-        self.entry.gave_up_at = self.entry.gave_up_at or clock()
+    def count_as_waiting(self, double seconds) -> None:
+        """For so much longer, although this rank has given up."""
+        self.entry.waited_until = clock() + seconds
 
     cdef char* _slot(self, int rank) except NULL:
         if not 0 <= rank < self.entry.log.size:

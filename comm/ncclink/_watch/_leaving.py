@@ -2,10 +2,11 @@
 
 import atexit
 import contextlib
+import math
 import sys
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ._statements import Statement
 
 _TOPIC = "left"
 _PATIENCE = 1.0  # for a rank that is silent; it is enough for one packet to be lost
+_AFTERMATH = 3.0  # after a stall, a rank needs a moment before it can be expected elsewhere
 _NOT_THE_USERS = ("ncclink", "torch", "contextlib", "threading", "concurrent")
 
 
@@ -47,11 +49,18 @@ def _publish(directory: Directory, departure: Departure) -> bool:
     return is_first
 
 
-def note_giving_up(directory: Directory | None, how: str) -> None:
-    """This thread's wait has ended without the other ranks. `how` names an error or a call."""
-    if directory is not None:
-        directory.served.note_giving_up()
+@contextlib.contextmanager
+def giving_up(directory: Directory | None, how: str) -> Iterator[None]:
+    """Around what follows a wait that ended without the others. `how` names an error or a call."""
+    if directory is None:
+        yield
+        return
+    try:
+        directory.served.count_as_waiting(math.inf)
         _publish(directory, Departure(how + _at(traceback.walk_stack(sys._getframe())), True, True))
+        yield
+    finally:
+        directory.served.count_as_waiting(_AFTERMATH)
 
 
 def announce_exception(

@@ -10,7 +10,7 @@ from .._handle._handle import RECOVERY, Handle, advice_after
 from .._handle._history import CUT_OFF, TIMED_OUT, read_report
 from ._diagnosis import Verdict, diagnose
 from ._history_client import PATIENCE
-from ._leaving import note_giving_up
+from ._leaving import giving_up
 from ._survey import describe, unfinished
 
 _HASTY = 0.7  # seconds of patience after Ctrl-C
@@ -60,7 +60,7 @@ def _as_error(
 ) -> StallError:
     text, call = _report(handle, verdict, True)
     stall = kind(f"{opening}; {text}")
-    stall.call, stall.missing = call, verdict and tuple(sorted(verdict.missing))
+    stall.call, stall.missing = call, None if verdict is None else tuple(sorted(verdict.missing))
     return stall
 
 
@@ -98,22 +98,18 @@ def _note_interruption(handle: Handle, interruption: KeyboardInterrupt) -> None:
         interruption.add_note(note)
 
 
-def give_up(handle: Handle, state: int, how: str) -> None:
-    """From now on the other ranks hear that this one has stopped because of them."""
-    handle.history.set_state(state)
-    note_giving_up(handle.directory, how)
-
-
 def explain(handle: Handle, error: BaseException) -> BaseException:
     """The error to raise in place of `error`, which has ended a wait on the handle."""
     if isinstance(error, KeyboardInterrupt):
         _note_interruption(handle, error)
     elif type(error) is TimeoutError:
-        give_up(handle, TIMED_OUT, StallError.__name__)
-        return investigate(handle, str(error), since=seconds_waited(error))
+        handle.history.set_state(TIMED_OUT)
+        with giving_up(handle.directory, StallError.__name__):
+            return investigate(handle, str(error), since=seconds_waited(error))
     elif type(error) is NcclError and error.code in (REMOTE_ERROR, INVALID_USAGE):
-        give_up(handle, CUT_OFF, NcclError.__name__)
-        verdict = _investigate(handle, _LATELY, False)
+        handle.history.set_state(CUT_OFF)
+        with giving_up(handle.directory, NcclError.__name__):
+            verdict = _investigate(handle, _LATELY, False)
         if verdict and (verdict.missing or (verdict.has_cause and error.code == REMOTE_ERROR)):
             lost = _as_error(handle, str(error), verdict, LostPeerError)
             if (advice := advice_after(error)) != RECOVERY:
@@ -122,3 +118,7 @@ def explain(handle: Handle, error: BaseException) -> BaseException:
             lost.code = error.code
             return lost
     return error
+
+
+def give_up(handle: Handle, state: int, _how: str) -> None:
+    handle.history.set_state(state)

@@ -1,5 +1,6 @@
 """What all the ranks of one communicator say, and whom each of them waits for there."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -15,8 +16,9 @@ _OTHER_END = {"send": "recv", "recv": "send"}
 
 
 class Wait(NamedTuple):
-    """A call, and ranks that have not made theirs. Many waits share one set."""
+    """A rank's call, and ranks that have not made theirs. Many waits share one set."""
 
+    rank: int
     made: Recorded
     ranks: frozenset[int]
 
@@ -46,6 +48,11 @@ def _place(made: Recorded) -> tuple[str | None, int | None, int]:
 def _matching_place(made: Recorded, rank: int) -> tuple[str | None, int | None, int]:
     """Where another rank's history has the call that matches this one of `rank`'s."""
     return _OTHER_END.get(made.call.name), None if peer_of(made) is None else rank, made.turn
+
+
+def identity(made: Recorded, rank: int) -> object:
+    """A collective is the same call for all its ranks."""
+    return made.turn if peer_of(made) is None else (rank, made)
 
 
 def _meaning(made: Recorded) -> object:
@@ -78,6 +85,7 @@ class Survey:
         self._fewest = min((each.collectives for each in self.reports.values()), default=0)
         self._last = frozenset(r for r, e in self.reports.items() if e.collectives == self._fewest)
         self._places: dict[int, dict[object, Recorded]] = {}
+        self._queues: dict[object, tuple[list[Wait], dict[object, tuple[int, Recorded]]]] = {}
 
     @staticmethod
     def _goes_on(statement: Statement) -> bool:
@@ -119,7 +127,7 @@ class Survey:
         for made in unfinished(self.reports[rank]):
             if made.turn > self._answers(made, rank):
                 peer = peer_of(made)
-                return Wait(made, self._last if peer is None else frozenset([peer]))
+                return Wait(rank, made, self._last if peer is None else frozenset([peer]))
         return None
 
     def follows_a_lost_call(self, made: Recorded, rank: int) -> bool:
@@ -128,7 +136,7 @@ class Survey:
         is_later = made.turn > self._answers(made, rank) + 1
         return is_later and own.calls[0].call.number > own.finished + 1
 
-    def needing_unheard(self, rank: int, up_to: float = float("inf")) -> Wait | None:
+    def _needing_unheard(self, rank: int, up_to: float) -> Wait | None:
         """Its latest call that needs a rank with no report, and all such ranks."""
         calls = [
             made
@@ -139,11 +147,42 @@ class Survey:
         peers = {peer_of(made) for made in calls}
         if not calls:
             return None
-        return Wait(calls[-1], self.unheard if None in peers else self.unheard & peers)
+        return Wait(rank, calls[-1], self.unheard if None in peers else self.unheard & peers)
 
-    def waits(self, rank: int, up_to: float = float("inf")) -> list[Wait]:
-        """What certainly holds up its calls, up to the one with that number."""
-        found = self.unanswered(rank), self.needing_unheard(rank, up_to)
+    def waits(self, rank: int, up_to: float = math.inf) -> list[Wait]:
+        """What holds up its calls, up to the one with that number. They may be other ranks'."""
+        return self._own_waits(rank, up_to) or [
+            wait for made in self.answered_calls(rank, up_to) for wait in self._ahead_of(made, rank)
+        ]
+
+    def stuck_call(self, rank: int) -> Recorded | None:
+        """The call for which it waits, if that can be told."""
+        if waits := self._own_waits(rank, math.inf):
+            return waits[0].made
+        calls = sorted(self.answered_calls(rank, math.inf))
+        return next((made for made in calls if self._ahead_of(made, rank)), None)
+
+    def _ahead_of(self, made: Recorded, rank: int) -> list[Wait]:
+        """For a call that all its ranks have made: the waits behind which they have queued it."""
+        waits, queue = [], {identity(made, rank): (rank, made)}
+        seen = set(queue)
+        while queue:
+            call, (rank, made) = queue.popitem()
+            if call not in self._queues:
+                ahead, further = {}, {}
+                for other, number in self.queued_matches(made, rank):
+                    if not self.has_failed(other):
+                        ahead |= {each.ranks: each for each in self._own_waits(other, number)}
+                        for each in self.answered_calls(other, number):
+                            further[identity(each, other)] = other, each
+                self._queues[call] = list(ahead.values()), further
+            waits += self._queues[call][0]
+            queue |= {key: each for key, each in self._queues[call][1].items() if key not in seen}
+            seen |= queue.keys()
+        return waits
+
+    def _own_waits(self, rank: int, up_to: float) -> list[Wait]:
+        found = self.unanswered(rank), self._needing_unheard(rank, up_to)
         return [wait for wait in found if wait and wait.made.call.number <= up_to]
 
     def answered_calls(self, rank: int, up_to: float) -> list[Recorded]:

@@ -17,7 +17,9 @@ int ncclAllReduce(void) {
     return 0;
 }
 
-int ncclGetVersion(int *version) { return *version = 23007, 0; }
+int ncclAllReduceConfig(void) __attribute__((alias("ncclAllReduce")));
+
+int ncclGetVersion(int *version) { return *version = 23102, 0; }
 int ncclGetUniqueId(char *id) { return memset(id, 1, 128), 0; }
 const char *ncclGetErrorString(void) { return "error"; }
 const char *ncclGetLastError(void) { return ""; }
@@ -47,4 +49,6 @@ ABSENT(ncclCommDeregister) ABSENT(ncclCommGetUniqueId) ABSENT(ncclCommGrow) ABSE
 ABSENT(ncclCommRegister) ABSENT(ncclCommResume) ABSENT(ncclCommRevoke) ABSENT(ncclCommShrink)
 ABSENT(ncclCommSuspend) ABSENT(ncclCommWindowDeregister) ABSENT(ncclCommWindowRegister)
 ABSENT(ncclMemAlloc) ABSENT(ncclMemFree) ABSENT(ncclRedOpCreatePreMulSum) ABSENT(ncclRedOpDestroy)
-ABSENT(ncclWinGetUserPtr)
+ABSENT(ncclWinGetUserPtr) ABSENT(ncclBroadcastConfig) ABSENT(ncclReduceConfig)
+ABSENT(ncclAllGatherConfig) ABSENT(ncclReduceScatterConfig) ABSENT(ncclAlltoAllConfig)
+ABSENT(ncclGatherConfig) ABSENT(ncclScatterConfig)

@@ -9,8 +9,7 @@ from stubgen_pyx import StubgenPyx, StubgenPyxConfig
 SOURCE, BUILT = Path(__file__).parent / "ncclink", Path(sys.argv[1]) / "ncclink"
 sys.path.insert(0, sys.argv[1])
 
-from ncclink import Config  # noqa: E402
-from ncclink._config._struct import FIELDS  # noqa: E402
+from ncclink._config._members import CallConfigMembers, ConfigMembers  # noqa: E402
 
 generator = StubgenPyx(StubgenPyxConfig(exclude_attribution=True))
 for result in generator.convert_multiple_files(sorted(SOURCE.rglob("*.pyx")), BUILT):
@@ -31,10 +30,14 @@ for result in generator.convert_multiple_files(sorted(SOURCE.rglob("*.pyx")), BU
         stub = re.sub(rf"(?m)^class {name}\b", r"@final\n\g<0>", stub)
     result.pyi_file.write_text(f"{stub}\nfrom typing import Any, final\n")
 
-types = {name: f"{field.type.__name__} | None" for name, field in FIELDS.items()}
-keywords = ", ".join(f"{name}: {kind} = None" for name, kind in types.items())
-lines = ["from ._struct import ConfigStruct", "class Members:", "    _struct: ConfigStruct"]
-lines += [f"    def __init__(self, *, {keywords}) -> None: ..."]
-for name, kind in types.items():
-    lines += [f"    {name}: {kind}", f'    """{getattr(Config, name).__doc__}"""']
+lines = ["from typing import ClassVar", "from ._struct import ConfigStruct, Layout, Value"]
+lines += ["class Members:", "    _layout: ClassVar[Layout]", "    _struct: ConfigStruct"]
+lines += ["    def __init__(self, **fields: Value) -> None: ..."]
+for cls in (ConfigMembers, CallConfigMembers):
+    types = {name: f"{field.type.__name__} | None" for name, field in cls._layout.fields.items()}
+    keywords = ", ".join(f"{name}: {kind} = None" for name, kind in types.items())
+    lines += [f"class {cls.__name__}(Members):"]
+    lines += [f"    def __init__(self, *, {keywords}) -> None: ..."]
+    for name, kind in types.items():
+        lines += [f"    {name}: {kind}", f'    """{getattr(cls, name).__doc__}"""']
 (BUILT / "_config/_members.pyi").write_text("\n".join(lines) + "\n")

@@ -1,8 +1,6 @@
 /* The NCCL functions that the host library lacks. Each is still defined, or a program's call would
  * reach a real NCCL with a handle that is not its own. Define ABSENT(name), then include this. */
-ABSENT(ncclAllGatherConfig) ABSENT(ncclAllReduceConfig) ABSENT(ncclAlltoAllConfig)
-ABSENT(ncclBroadcastConfig) ABSENT(ncclDevCommCreate)
-ABSENT(ncclDevCommDestroy) ABSENT(ncclGatherConfig) ABSENT(ncclGetCftDeviceLeInfo)
+ABSENT(ncclDevCommCreate) ABSENT(ncclDevCommDestroy) ABSENT(ncclGetCftDeviceLeInfo)
 ABSENT(ncclGetLsaDevicePointer) ABSENT(ncclGetLsaMultimemDevicePointer)
 ABSENT(ncclGetMultimemDeviceLeInfo) ABSENT(ncclGetMultimemDevicePointer)
 ABSENT(ncclGetPeerDeviceLeInfo) ABSENT(ncclGetPeerDevicePointer)
@@ -13,6 +11,5 @@ ABSENT(ncclParamDumpAll) ABSENT(ncclParamGet) ABSENT(ncclParamGetAllParameterKey
 ABSENT(ncclParamGetI16) ABSENT(ncclParamGetI32) ABSENT(ncclParamGetI64) ABSENT(ncclParamGetI8)
 ABSENT(ncclParamGetParameter) ABSENT(ncclParamGetStr) ABSENT(ncclParamGetU16)
 ABSENT(ncclParamGetU32) ABSENT(ncclParamGetU64) ABSENT(ncclParamGetU8) ABSENT(ncclPutSignal)
-ABSENT(ncclReduceConfig) ABSENT(ncclReduceScatterConfig) ABSENT(ncclResetDebugInit)
-ABSENT(ncclResetDebugInitInternal) ABSENT(ncclScatterConfig) ABSENT(ncclSetEncryption)
+ABSENT(ncclResetDebugInit) ABSENT(ncclResetDebugInitInternal) ABSENT(ncclSetEncryption)
 ABSENT(ncclSignal) ABSENT(ncclWaitSignal)

@@ -64,40 +64,27 @@ static ncclResult_t issue(Operation kind, const void *send, void *recv, size_t c
 #define ON ncclComm_t comm, cudaStream_t stream
 #define BUFFERS const void *send, void *recv, size_t count, int type
 
-EXPORT ncclResult_t ncclAllReduce(BUFFERS, int op, ON) {
-    return issue(OP_ALL_REDUCE, send, recv, count, type, op, 0, comm, stream);
-}
+/* Defines a collective, and its twin that takes a config. */
+#define COLLECTIVE(name, kind, op, root, ...)                                            \
+    EXPORT ncclResult_t nccl##name(__VA_ARGS__) {                                        \
+        return issue(kind, send, recv, count, type, op, root, comm, stream);             \
+    }                                                                                    \
+    EXPORT ncclResult_t nccl##name##Config(__VA_ARGS__, const ncclCollConfig_t *config) { \
+        TRY(check_call_config(config));                                                  \
+        return issue(kind, send, recv, count, type, op, root, comm, stream);             \
+    }
 
-EXPORT ncclResult_t ncclBroadcast(BUFFERS, int root, ON) {
-    return issue(OP_BROADCAST, send, recv, count, type, ncclSum, root, comm, stream);
-}
+COLLECTIVE(AllReduce, OP_ALL_REDUCE, op, 0, BUFFERS, int op, ON)
+COLLECTIVE(Broadcast, OP_BROADCAST, ncclSum, root, BUFFERS, int root, ON)
+COLLECTIVE(Reduce, OP_REDUCE, op, root, BUFFERS, int op, int root, ON)
+COLLECTIVE(AllGather, OP_ALL_GATHER, ncclSum, 0, BUFFERS, ON)
+COLLECTIVE(ReduceScatter, OP_REDUCE_SCATTER, op, 0, BUFFERS, int op, ON)
+COLLECTIVE(AlltoAll, OP_ALL_TO_ALL, ncclSum, 0, BUFFERS, ON)
+COLLECTIVE(Gather, OP_GATHER, ncclSum, root, BUFFERS, int root, ON)
+COLLECTIVE(Scatter, OP_SCATTER, ncclSum, root, BUFFERS, int root, ON)
 
 EXPORT ncclResult_t ncclBcast(void *buffer, size_t count, int type, int root, ON) {
     return issue(OP_BROADCAST, buffer, buffer, count, type, ncclSum, root, comm, stream);
-}
-
-EXPORT ncclResult_t ncclReduce(BUFFERS, int op, int root, ON) {
-    return issue(OP_REDUCE, send, recv, count, type, op, root, comm, stream);
-}
-
-EXPORT ncclResult_t ncclAllGather(BUFFERS, ON) {
-    return issue(OP_ALL_GATHER, send, recv, count, type, ncclSum, 0, comm, stream);
-}
-
-EXPORT ncclResult_t ncclReduceScatter(BUFFERS, int op, ON) {
-    return issue(OP_REDUCE_SCATTER, send, recv, count, type, op, 0, comm, stream);
-}
-
-EXPORT ncclResult_t ncclAlltoAll(BUFFERS, ON) {
-    return issue(OP_ALL_TO_ALL, send, recv, count, type, ncclSum, 0, comm, stream);
-}
-
-EXPORT ncclResult_t ncclGather(BUFFERS, int root, ON) {
-    return issue(OP_GATHER, send, recv, count, type, ncclSum, root, comm, stream);
-}
-
-EXPORT ncclResult_t ncclScatter(BUFFERS, int root, ON) {
-    return issue(OP_SCATTER, send, recv, count, type, ncclSum, root, comm, stream);
 }
 
 EXPORT ncclResult_t ncclSend(const void *send, size_t count, int type, int peer, ON) {

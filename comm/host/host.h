@@ -11,7 +11,7 @@
 #include "collectives.h"
 #include "types.h"
 
-#define HOST_VERSION 23007
+#define HOST_VERSION 23102
 #define MAX_RANKS 256
 #define SLOT_BYTES (256 * 1024) /* what one rank publishes in one step of a collective */
 #define RING_CHUNKS 4           /* chunks in flight between a sender and its receiver */
@@ -149,6 +149,7 @@ const char *describe_call(const Signature *call, char text[static 128]);
 
 /* settings.c */
 ncclResult_t read_settings(const ncclConfig_t *config, Settings *settings);
+ncclResult_t check_call_config(const ncclCollConfig_t *config);
 
 /* handles.c */
 Comm *comm_new(Settings settings, int device);

@@ -1,4 +1,4 @@
-/* Reads an ncclConfig_t, and refuses what NCCL 2.30.7 refuses. */
+/* Reads NCCL's two config structs, and refuses what NCCL refuses. */
 #include "host.h"
 
 #include <pthread.h>
@@ -56,5 +56,22 @@ ncclResult_t read_settings(const ncclConfig_t *given, Settings *settings) {
         .split_share = config.splitShare == 1,
         .max_ctas = limited ? config.maxCTAs : MAX_CHANNELS,
     };
+    return ncclSuccess;
+}
+
+/* NCCL ignores a number of thread blocks that is out of range. Nothing here changes what a call does. */
+ncclResult_t check_call_config(const ncclCollConfig_t *given) {
+    ncclCollConfig_t config = {.forceAlgSelection = 1};
+    if (!given) return ncclSuccess;
+    memcpy(&config, given, given->size < sizeof config ? given->size : sizeof config);
+    if (config.magic != NCCL_MAGIC)
+        return fail(ncclInvalidArgument, "the config was not set up with "
+                                         "NCCL_COLLCONFIG_INITIALIZER: its magic is wrong");
+    if (config.forceAlgSelection != 0 && config.forceAlgSelection != 1)
+        return fail(ncclInvalidArgument, "config field forceAlgSelection has the invalid value %d",
+                    config.forceAlgSelection);
+    if (config.CTAPolicy != NCCL_UNSET && (config.CTAPolicy < 0 || config.CTAPolicy > 3))
+        return fail(ncclInvalidArgument, "config field CTAPolicy has the invalid value %d",
+                    config.CTAPolicy);
     return ncclSuccess;
 }

@@ -21,12 +21,13 @@ from ._calls._group import group
 from ._calls._premultiplied import premul_sum
 from ._calls._shared_stream import stream
 from ._communicator import Communicator
-from ._config._config import Config
+from ._config._config import CallConfig, Config
 from ._connect import borrow, init
 from ._rendezvous._invitations import invite
 
 __version__ = "0.1.0"
 __all__ = [
+    "CallConfig",
     "ClosedError",
     "Communicator",
     "Config",

@@ -8,7 +8,8 @@
 #define NCCL_UNSET INT_MIN
 #define NEWEST_CONFIG_VERSION 23207
 
-typedef enum { FLAG, INTEGER, TEXT } FieldKind;
+/* An unset FLAG or INTEGER holds NCCL_UNSET, an unset PRESET_FLAG its default, and the others 0. */
+typedef enum { FLAG, INTEGER, TEXT, PRESET_FLAG, TAG, ADDRESS } FieldKind;
 #define FLAG_MEMBER int
 #define INTEGER_MEMBER int
 #define TEXT_MEMBER const char *

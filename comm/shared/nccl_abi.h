@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "config.h"
+#include "call_config.h"
 
 #define EXPORT __attribute__((visibility("default")))
 

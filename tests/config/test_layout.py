@@ -29,19 +29,19 @@ from tests.support.processes import on_ranks
 HEADERS = [None, *map(Path, os.environ.get("NEWEST_NCCL_HEADER", "").split())]
 
 
-def compiled_layout(header, folder):
+def compiled_layout(header, folder, struct="ncclConfig"):
     body = re.search(
-        r"typedef struct ncclConfig_v\d+ \{(.*?)\} ncclConfig_t;", header.read_text(), re.S
+        rf"typedef struct {struct}_v\d+ \{{(.*?)\}} {struct}_t;", header.read_text(), re.S
     )
     names = re.findall(r"(\w+);", re.sub(r"/\*.*?\*/", "", body[1], flags=re.S))[3:]
     (folder / "cuda_runtime.h").write_text(
         "#include <stddef.h>\ntypedef void *cudaStream_t, *cudaEvent_t;\n"
     )
     (folder / "cuda_fp16.h").touch()
-    prints = "".join(f'printf("%zu ", offsetof(ncclConfig_t, {name}));' for name in names)
+    prints = "".join(f'printf("%zu ", offsetof({struct}_t, {name}));' for name in names)
     (folder / "probe.c").write_text(
         f'#include <stdio.h>\n#include "{header.resolve()}"\n'
-        f'int main(void) {{ {prints} printf("%zu", sizeof(ncclConfig_t)); }}'
+        f'int main(void) {{ {prints} printf("%zu", sizeof({struct}_t)); }}'
     )
     subprocess.run(["cc", "-I.", "probe.c", "-o", "probe"], cwd=folder, check=True)
     *offsets, size = map(int, subprocess.check_output([folder / "probe"]).split())

@@ -413,8 +413,9 @@ static void reduce_alone(const float *send, float *recv, size_t count, int op, n
 }
 
 static int issue(const char *name, int since, const void *send, void *recv, size_t count, int type,
-                 int op, int root, ncclComm_t comm, void *stream) {
+                 int op, int root, ncclComm_t comm, void *stream, const ncclCollConfig_t *config) {
     int device;
+    char config_text[513] = "";
     use_idle(comm, name);
     forbid(version() < since, name, "this version does not have the function");
     forbid(type >= (version() < 22403 ? ncclFloat8e4m3 : ncclNumTypes), name, "unknown type");
@@ -422,9 +423,9 @@ static int issue(const char *name, int since, const void *send, void *recv, size
     if (standin_is_capturing(stream)) comm->captured = unkind_graph_alive = 1;
     forbid(root < 0 || root >= comm->size, name, "the root is out of range");
     cudaGetDevice(&device);
-    record("%s comm=%p send=0x%lx recv=0x%lx count=%zu type=%d op=%d root=%d stream=0x%lx device=%d",
-           name, (void *)comm, (unsigned long)send, (unsigned long)recv, count, type, op, root,
-           (unsigned long)stream, device);
+    record("%s comm=%p send=0x%lx recv=0x%lx count=%zu type=%d op=%d root=%d stream=0x%lx device=%d"
+           " config=x%s", name, (void *)comm, (unsigned long)send, (unsigned long)recv, count, type,
+           op, root, (unsigned long)stream, device, hex(config, config ? config->size : 0, config_text));
     int failure = comm->sticky ? comm->sticky : op >= FIRST_OP + 256 ? ncclInvalidArgument : injected(name);
     if (failure) {
         if (!comm->blocking) comm->sticky = failure;
@@ -443,17 +444,24 @@ static int issue(const char *name, int since, const void *send, void *recv, size
 #define ON ncclComm_t comm, void *stream
 #define DEFINE(name, since, parameters, send, recv, op, root) \
     int nccl##name parameters { \
-        return issue(#name, since, send, recv, count, type, op, root, comm, stream); \
+        return issue(#name, since, send, recv, count, type, op, root, comm, stream, NULL); \
     }
-DEFINE(AllReduce, 0, (BUFFERS, int op, ON), send, recv, op, 0)
-DEFINE(Broadcast, 0, (BUFFERS, int root, ON), send, recv, 0, root)
+#define COLLECTIVE(name, since, op, root, ...) \
+    DEFINE(name, since, (__VA_ARGS__), send, recv, op, root) \
+    int nccl##name##Config(__VA_ARGS__, const ncclCollConfig_t *config) { \
+        forbid(config && config->magic != NCCL_MAGIC, #name, "the config is not one"); \
+        return issue(#name "Config", HAS_CALL_CONFIG, send, recv, count, type, op, root, comm, \
+                     stream, config); \
+    }
+COLLECTIVE(AllReduce, 0, op, 0, BUFFERS, int op, ON)
+COLLECTIVE(Broadcast, 0, 0, root, BUFFERS, int root, ON)
 DEFINE(Bcast, 0, (void *data, size_t count, int type, int root, ON), data, data, 0, root)
-DEFINE(Reduce, 0, (BUFFERS, int op, int root, ON), send, recv, op, root)
-DEFINE(AllGather, 0, (BUFFERS, ON), send, recv, 0, 0)
-DEFINE(ReduceScatter, 0, (BUFFERS, int op, ON), send, recv, op, 0)
-DEFINE(AlltoAll, 22803, (BUFFERS, ON), send, recv, 0, 0)
-DEFINE(Gather, 22803, (BUFFERS, int root, ON), send, recv, 0, root)
-DEFINE(Scatter, 22803, (BUFFERS, int root, ON), send, recv, 0, root)
+COLLECTIVE(Reduce, 0, op, root, BUFFERS, int op, int root, ON)
+COLLECTIVE(AllGather, 0, 0, 0, BUFFERS, ON)
+COLLECTIVE(ReduceScatter, 0, op, 0, BUFFERS, int op, ON)
+COLLECTIVE(AlltoAll, 22803, 0, 0, BUFFERS, ON)
+COLLECTIVE(Gather, 22803, 0, root, BUFFERS, int root, ON)
+COLLECTIVE(Scatter, 22803, 0, root, BUFFERS, int root, ON)
 DEFINE(Send, 0, (const void *send, size_t count, int type, int peer, ON), send, NULL, 0, peer)
 DEFINE(Recv, 0, (void *recv, size_t count, int type, int peer, ON), NULL, recv, 0, peer)
 
@@ -461,7 +469,7 @@ DEFINE(Recv, 0, (void *recv, size_t count, int type, int peer, ON), NULL, recv, 
 
 int ncclSignal(int peer, int index, int context, unsigned flags, ON) {
     return (void)index, (void)context, (void)flags,
-           issue("Signal", 22902, NULL, NULL, 0, 0, 0, peer, comm, stream);
+           issue("Signal", 22902, NULL, NULL, 0, 0, 0, peer, comm, stream, NULL);
 }
 
 /* The list below has this too, so its definition goes under another name. */

@@ -23,7 +23,8 @@ class UniqueId(ctypes.Structure):
 
 def make_config(**fields):
     """Takes NCCL's own field names, and also size, magic and version. Spare bytes hold 0xff."""
-    config = ctypes.create_string_buffer(bytes(initial_bytes(LAYOUT)) + b"\xff" * 64)
+    later_fields = b"\0\0\0\x80" * 4  # those of 2.31, which the host library reads, are unset
+    config = ctypes.create_string_buffer(bytes(initial_bytes(LAYOUT)) + later_fields + b"\xff" * 48)
     header = {"size": (c_size_t, 0), "magic": (ctypes.c_uint, 8), "version": (ctypes.c_uint, 12)}
     config.strings = []
     for name, value in fields.items():

@@ -29,7 +29,7 @@ def test_every_function_of_nccl_is_defined_and_nothing_else_is_exported(real_ncc
 
 @through_c(1)
 def test_a_function_that_it_lacks_returns_an_error_with_its_name(api):
-    for name in ("PutSignal", "AllReduceConfig", "DevCommCreate"):
+    for name in ("PutSignal", "GroupSimulateEnd", "DevCommCreate"):
         assert getattr(api, name)(api.ready(), None, None) == USAGE
         assert f"nccl{name} is not available" in api.last_error()
 
@@ -37,7 +37,7 @@ def test_a_function_that_it_lacks_returns_an_error_with_its_name(api):
 @through_c(1)
 def test_the_version_and_the_error_strings_are_nccls(api, real_nccl):
     version, real = ctypes.c_int(), ctypes.CDLL(real_nccl)
-    assert api.GetVersion(ctypes.byref(version)) == 0 and version.value == 23007
+    assert api.GetVersion(ctypes.byref(version)) == 0 and version.value == 23102
     real.ncclGetErrorString.restype = ctypes.c_char_p
     for code in (-1, *range(8), 99):
         assert api.GetErrorString(code) == real.ncclGetErrorString(code)
@@ -59,6 +59,6 @@ def test_the_properties_are_filled_as_far_as_the_callers_version_has_them(api):
     abilities = struct.pack("??ii?i", False, False, 0, 1, False, 0)
     assert query(23007) == (OK, identity + abilities + bytes(4) + b"\xff" * 24)
     assert query(22902, size=40) == (OK, identity + bytes(4) + b"\xff" * 44)
-    for refused in (query(23007, magic=0), query(23102), query(0)):
+    for refused in (query(23007, magic=0), query(23203), query(0)):
         assert refused == (USAGE, b"\xff" * 64)
     assert api.CommQueryProperties(comm, None) == ARGUMENT

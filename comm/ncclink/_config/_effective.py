@@ -31,12 +31,12 @@ def effective_settings(
             settings[name] = Setting(None, UNSUPPORTED)
             continue
         given = Setting(fields[name], CONFIG) if name in fields else Setting(field.default, DEFAULT)
-        settings[name] = _override(field, variables, version) or given
+        settings[name] = override(field, variables, version) or given
     _apply_limits(settings, version)
     return settings
 
 
-def _override(field: Field, variables: Mapping[str, Variable], version: int) -> Setting | None:
+def override(field: Field, variables: Mapping[str, Variable], version: int) -> Setting | None:
     for name in field.variables:
         if name not in variables:
             continue

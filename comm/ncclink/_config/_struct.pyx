@@ -1,7 +1,8 @@
-"""The memory of one `ncclConfig_t`: our own, or a view of another library's."""
+"""The memory of one of NCCL's config structs: our own, or a view of another library's."""
 
 from cpython.ref cimport Py_INCREF
 from libc.limits cimport INT_MIN
+from libc.stdint cimport uint64_t
 
 from typing import Final, NamedTuple, TypeAlias
 
@@ -10,13 +11,15 @@ from .._bindings._linker import is_readable
 Value: TypeAlias = int | str | None
 
 
-cdef extern from "config.h":
+cdef extern from "call_config.h":
     const unsigned MAGIC "NCCL_MAGIC", NEWEST_CONFIG_VERSION
     enum:
-        TEXT, CONFIG_FIELD_COUNT
-    ctypedef struct ncclConfig_t:
+        FLAG, TEXT, PRESET_FLAG, TAG, ADDRESS, CONFIG_FIELD_COUNT, CALL_CONFIG_FIELD_COUNT
+    ctypedef struct ncclConfig_t:  # both structs begin like this
         size_t size
         unsigned magic, version
+    ctypedef struct ncclCollConfig_t:
+        pass
     ctypedef struct ConfigField:
         size_t offset
         const char* name
@@ -25,6 +28,11 @@ cdef extern from "config.h":
         const char* variables
         const char* help
     const ConfigField* config_fields
+    const ConfigField* call_config_fields
+
+cdef union EitherStruct:
+    ncclConfig_t config
+    ncclCollConfig_t call_config
 
 cdef size_t HEADER_BYTES = 16, LARGEST_STRUCT = 4096
 cdef dict interned = {}
@@ -32,7 +40,7 @@ NEWEST_VERSION: Final[int] = NEWEST_CONFIG_VERSION
 
 
 class Field(NamedTuple):
-    """A row of the table in `comm/shared/config.h`."""
+    """A row of the table in `comm/shared/config.h` or `call_config.h`."""
 
     name: str
     c_name: str
@@ -44,38 +52,50 @@ class Field(NamedTuple):
     default: Value  # None: NCCL decides at run time
     variables: tuple[str, ...]  # the environment variables that override it
     help: str
+    width: int  # in bytes
+    unset: int  # what NCCL's initializer puts there
+    is_address: bool
+
+
+class Layout(NamedTuple):
+    """One of the two structs."""
+
+    name: str  # of our class
+    c_name: str
+    initializer: str
+    size: int
+    fields: dict[str, Field]
+    known_bytes: int  # where the last field ends
 
 
 cdef object describe(const ConfigField* row):
-    kind = (bool, int, str)[row.kind]
+    kind = {FLAG: bool, PRESET_FLAG: bool, TEXT: str}.get(row.kind, int)
+    is_wide = row.kind in (TEXT, TAG, ADDRESS)
+    # NCCL reserves the tags that have the highest bit set.
+    high = 2**63 - 1 if row.kind in (TAG, ADDRESS) else <object>row.high
     return Field(
-        row.name.decode(), row.c_name.decode(), kind, row.offset, row.since, row.low, row.high,
+        row.name.decode(), row.c_name.decode(), kind, row.offset, row.since,
+        1 if row.kind == ADDRESS else row.low, high,
         None if row.usual == INT_MIN else kind(row.usual), tuple(row.variables.decode().split()),
-        row.help.decode(),
+        row.help.decode(), 8 if is_wide else 4,
+        0 if is_wide else row.usual if row.kind == PRESET_FLAG else INT_MIN, row.kind == ADDRESS,
     )
 
 
-FIELDS: Final[dict[str, Field]] = {
-    config_fields[index].name.decode(): describe(&config_fields[index])
-    for index in range(CONFIG_FIELD_COUNT)
-}
-cdef size_t KNOWN_BYTES = max([
-    field.offset + (sizeof(char*) if field.type is str else sizeof(int))
-    for field in FIELDS.values()
-])
+cdef object lay_out(tuple names, size_t size, const ConfigField* rows, int count):
+    fields = {rows[index].name.decode(): describe(&rows[index]) for index in range(count)}
+    return Layout(*names, size, fields, max([each.offset + each.width for each in fields.values()]))
 
 
-cdef void initialise(ncclConfig_t* config) noexcept:
-    # The padding is unset too: a later NCCL puts a field there, and zero is a real setting.
-    cdef size_t word, index
-    for word in range(sizeof(ncclConfig_t) // sizeof(int)):
-        (<int*>config)[word] = INT_MIN
-    config.size = sizeof(ncclConfig_t)
-    config.magic = MAGIC
-    config.version = NEWEST_CONFIG_VERSION
-    for index in range(CONFIG_FIELD_COUNT):
-        if config_fields[index].kind == TEXT:
-            (<char**>(<char*>config + config_fields[index].offset))[0] = NULL
+LAYOUT: Final[Layout] = lay_out(
+    ("Config", "ncclConfig_t", "NCCL_CONFIG_INITIALIZER"), sizeof(ncclConfig_t), config_fields,
+    CONFIG_FIELD_COUNT,
+)
+CALL_LAYOUT: Final[Layout] = lay_out(
+    ("CallConfig", "ncclCollConfig_t", "NCCL_COLLCONFIG_INITIALIZER"), sizeof(ncclCollConfig_t),
+    call_config_fields, CALL_CONFIG_FIELD_COUNT,
+)
+FIELDS: Final[dict[str, Field]] = LAYOUT.fields
 
 
 cdef const char* intern_forever(str text) except NULL:
@@ -93,37 +113,44 @@ def has_magic(size_t address) -> bool:
 
 
 cdef class ConfigStruct:
-    cdef ncclConfig_t own
+    cdef EitherStruct own
     cdef char* memory  # `own`, or another library's struct
     cdef size_t size
     cdef readonly unsigned int version
+    cdef readonly object layout
     cdef object owner
+    cdef set assigned  # tells a value that the user gave from the same one of NCCL's initializer
 
-    def __cinit__(self) -> None:
-        initialise(&self.own)
-        self.memory = <char*>&self.own
-        self.size = self.own.size
-        self.version = self.own.version
+    def __cinit__(self, layout: Layout) -> None:
+        self.layout, self.memory, self.assigned = layout, <char*>&self.own, set()
+        self.size, self.version = layout.size, NEWEST_CONFIG_VERSION
+        # The padding is unset too: a later NCCL puts a field there, and zero is a real setting.
+        for word in range(self.size // sizeof(int)):
+            (<int*>self.memory)[word] = INT_MIN
+        self.own.config.size, self.own.config.version = self.size, self.version
+        self.own.config.magic = MAGIC
+        for field in layout.fields.values():
+            self.write(field, None)
 
     @staticmethod
-    def over(size_t address, owner: object) -> ConfigStruct:
+    def over(layout: Layout, size_t address, owner: object) -> ConfigStruct:
         """A view. `owner` must keep the struct at `address` alive and in place."""
         cdef ncclConfig_t* foreign = <ncclConfig_t*>address
-        cure = "pass the address of an ncclConfig_t set up with NCCL_CONFIG_INITIALIZER"
+        caller = f"{layout.name}.from_ptr"
+        cure = f"pass the address of an {layout.c_name} set up with {layout.initializer}"
         if address % 4 or not (is_readable(address) and is_readable(address + HEADER_BYTES - 1)):
-            raise ValueError(f"Config.from_ptr: address {address:#x} is not readable; {cure}")
+            raise ValueError(f"{caller}: address {address:#x} is not readable; {cure}")
         if foreign.magic != MAGIC:
             raise ValueError(
-                f"Config.from_ptr: the struct at {address:#x} has the magic {foreign.magic:#x}, "
-                f"not {MAGIC:#x}; {cure}"
+                f"{caller}: the struct at {address:#x} has the magic {foreign.magic:#x}, not "
+                f"{MAGIC:#x}; {cure}"
             )
         cdef size_t size = foreign.size
         if not HEADER_BYTES <= size <= LARGEST_STRUCT or not is_readable(address + size - 1):
             raise ValueError(
-                f"Config.from_ptr: the struct at {address:#x} has the impossible size "
-                f"{foreign.size}; {cure}"
+                f"{caller}: the struct at {address:#x} has the impossible size {size}; {cure}"
             )
-        cdef ConfigStruct view = ConfigStruct()
+        cdef ConfigStruct view = ConfigStruct(layout)
         view.memory = <char*>address
         view.size = size
         view.version = foreign.version
@@ -134,60 +161,70 @@ cdef class ConfigStruct:
     def address(self) -> int:
         return <size_t>self.memory
 
-    cdef bint is_later(self) noexcept:
+    cdef bint is_later(self) except -1:
         """Whether it may have fields that we do not know. One may lie in our struct's padding."""
-        return self.size > (
-            KNOWN_BYTES if self.version > NEWEST_CONFIG_VERSION else sizeof(ncclConfig_t)
-        )
+        is_newer = self.version > NEWEST_CONFIG_VERSION
+        return self.size > (self.layout.known_bytes if is_newer else self.layout.size)
 
     def to_copy_into(self) -> ConfigStruct:
         """A struct with memory of its own, and the fields of this one that we do not know."""
+        cdef ConfigStruct copy
         if not self.is_later():
-            return ConfigStruct()
+            copy = ConfigStruct(self.layout)
+            copy.owner = self.owner if self.holds_addresses() else None
+            return copy
         memory = bytearray(self.memory[:self.size])
         # Those fields may point into the owner's memory.
-        return ConfigStruct.over(<size_t><char*>memory, (memory, self.owner))
+        return ConfigStruct.over(self.layout, <size_t><char*>memory, (memory, self.owner))
+
+    def holds_addresses(self) -> bool:
+        return any([each.is_address and self.read(each) for each in self.layout.fields.values()])
 
     @property
     def unknown_values(self) -> dict[int, int]:
         """The words that are set beyond our fields, by offset. Zero may be padding, so is not."""
+        cdef size_t start = self.layout.known_bytes, offset
         words = {
             offset: (<int*>(self.memory + offset))[0]
-            for offset in range(KNOWN_BYTES, self.size - 3 if self.is_later() else 0, 4)
+            for offset in range(start, self.size - 3 if self.is_later() else 0, 4)
         }
         return {offset: word for offset, word in words.items() if word not in (0, INT_MIN)}
 
     cdef char* place(self, field) except? NULL:
         # Size alone is not enough: some fields took over an older struct's padding.
-        cdef size_t start = field.offset
-        cdef size_t width = sizeof(char*) if field.type is str else sizeof(int)
-        if start + width > self.size or self.version < field.since:
+        if field.offset + field.width > self.size or self.version < field.since:
             return NULL
-        return self.memory + start
+        return self.memory + <size_t>field.offset
 
     def read(self, field: Field) -> Value:
         cdef char* place = self.place(field)
-        cdef const char* text
         if place == NULL:
             return None
-        if field.type is not str:
-            return None if (<int*>place)[0] == INT_MIN else (<int*>place)[0]
-        text = (<const char**>place)[0]
-        if text == NULL:
+        value = <object>(<int*>place)[0] if field.width == 4 else <object>(<uint64_t*>place)[0]
+        if value == field.unset and field.name not in self.assigned:
             return None
-        if not is_readable(<size_t>text):
-            raise ValueError(f"Config: {field.name} points to freed memory; assign it again")
-        return text.decode("utf-8", "surrogateescape")
+        if field.type is not str:
+            return value
+        if not is_readable(value):
+            raise ValueError(
+                f"{self.layout.name}: {field.name} points to freed memory; assign it again"
+            )
+        return (<const char**>place)[0].decode("utf-8", "surrogateescape")
 
     def write(self, field: Field, value: Value) -> bool:
         """Stores a checked value. Returns False if this struct lacks the field."""
         cdef char* place = self.place(field)
         if place == NULL:
             return False
-        if field.type is str and value is None:
-            (<const char**>place)[0] = NULL
+        self.assigned.discard(field.name)
+        if value == field.unset:
+            self.assigned.add(field.name)
+        if value is None:
+            value = field.unset
         elif field.type is str:
-            (<const char**>place)[0] = intern_forever(value)
+            value = <size_t>intern_forever(value)
+        if field.width == 4:
+            (<int*>place)[0] = value
         else:
-            (<int*>place)[0] = INT_MIN if value is None else value
+            (<uint64_t*>place)[0] = value
         return True

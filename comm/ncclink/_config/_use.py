@@ -1,12 +1,18 @@
 """The checks on a config that need to know the NCCL."""
 
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
 from .._base._errors import UnsupportedError, warn
 from .._base._versions import format_version
-from ._config import Config, refuse_unknown_fields
+from ._config import AnyConfig, Config, refuse_unknown_fields
 from ._effective import CONFIG, DEFAULT, Setting, effective_settings
 from ._fields import VALUE_SINCE
 from ._struct import FIELDS, NEWEST_VERSION
 
+_Kind = TypeVar("_Kind", bound=AnyConfig)
+# nccl4py's enums have a DEFAULT of the lowest int, and its vendor options are a tuple.
+_UNSET_ELSEWHERE = (None, -(2**31), ())
 _MOST_RMA_CONTEXTS = 65536
 _WHY_CHANGED = {
     "cta_policy": "joins two policies, of which the zero-CTA one wins",
@@ -14,12 +20,20 @@ _WHY_CHANGED = {
 }
 
 
-def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str, Setting]]:
-    """A private copy that this NCCL will accept whole, and what NCCL will make of it."""
-    copy = Config() if config is None else Config.view(config).copy()
-    fields = copy.to_dict()
-    for name, value in fields.items():
-        needed = VALUE_SINCE.get((name, value), FIELDS[name].since)
+def from_other_library(kind: type[_Kind], library: str, given: Mapping[str, Any]) -> _Kind:
+    values = {name: value for name, value in given.items() if value not in _UNSET_ELSEWHERE}
+    if unknown := sorted(values.keys() - kind._layout.fields.keys()):
+        raise UnsupportedError(
+            f"{library}'s config sets {', '.join(unknown)}, which ncclink does not know; leave it "
+            "unset, or upgrade ncclink"
+        )
+    return kind(**values)
+
+
+def require_known(caller: str, config: AnyConfig, version: int) -> None:
+    """Refuses what this NCCL would silently drop."""
+    for name, value in config.to_dict().items():
+        needed = VALUE_SINCE.get((name, value), config._layout.fields[name].since)
         if version < needed:
             raise UnsupportedError(
                 f"{caller}: config field {name}={value!r} needs NCCL {format_version(needed)}, "
@@ -27,7 +41,14 @@ def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str
             )
     if version <= NEWEST_VERSION:
         fate = f"NCCL {format_version(version)} would ignore"
-        refuse_unknown_fields(caller, copy, fate, "upgrade NCCL")
+        refuse_unknown_fields(caller, config, fate, "upgrade NCCL")
+
+
+def prepare(caller: str, config: object, version: int) -> tuple[Config, dict[str, Setting]]:
+    """A private copy that this NCCL will accept whole, and what NCCL will make of it."""
+    copy = Config() if config is None else Config.view(config).copy()
+    fields = copy.to_dict()
+    require_known(caller, copy, version)
     _check_combinations(caller, copy)
 
     settings = effective_settings(fields, version)

@@ -1,31 +1,29 @@
 """What the core asks about nccl4py's objects."""
 
 import dataclasses
+from typing import Any
 
 import nccl.bindings.nccl
 import nccl.core
 
 from .._base._adapters import Hooks, Loan
-from .._base._errors import ClosedError, UnsupportedError
-from .._config._config import Config
-from .._config._struct import FIELDS
+from .._base._errors import ClosedError
+from .._config._config import AnyConfig, CallConfig, Config
+from .._config._use import from_other_library
 from ._lent import LentCommunicator, require_shared_library
 
-_UNSET = -(2**31)  # the value of nccl4py's DEFAULT enum members
 
-
-def view_config(obj: object) -> Config | None:
-    if isinstance(obj, nccl.bindings.nccl.Config):
-        return Config.from_ptr(obj.ptr, owner=obj)
-    if isinstance(obj, nccl.core.NCCLConfig):  # a dataclass with no C struct, so this is a copy
-        values = {each.name: getattr(obj, each.name) for each in dataclasses.fields(obj)}
-        values = {name: value for name, value in values.items() if value not in (None, _UNSET)}
-        if unknown := sorted(values.keys() - FIELDS.keys()):
-            raise UnsupportedError(
-                f"nccl4py's config sets {', '.join(unknown)}, which ncclink does not know; leave "
-                "it unset, or upgrade ncclink"
-            )
-        return Config(**values)
+def view_config(obj: Any) -> AnyConfig | None:
+    kinds: list[tuple[type[AnyConfig], Any, Any]] = [
+        (Config, nccl.bindings.nccl.Config, nccl.core.NCCLConfig),
+        (CallConfig, nccl.bindings.nccl.CollConfig, nccl.core.NCCLCollConfig),
+    ]
+    for ours, struct, dataclass in kinds:
+        if isinstance(obj, struct):
+            return ours.from_ptr(obj.ptr, owner=obj)
+        if isinstance(obj, dataclass):  # it has no C struct, so this is a copy
+            values = {each.name: getattr(obj, each.name) for each in dataclasses.fields(obj)}
+            return from_other_library(ours, "nccl4py", values)
     return None
 
 

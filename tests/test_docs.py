@@ -23,6 +23,8 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 def examples():
     for page in PAGES:
+        if page.stem == "recipes":  # .ci/recipes runs those
+            continue
         blocks = re.findall(r"```(python|diff)\n(.*?)```", page.read_text(), re.S)
         for number, (language, code) in enumerate(blocks):
             if language == "python":

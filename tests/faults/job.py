@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +15,6 @@ from tests.support.timing import await_file
 
 PATIENCE = 60
 ENGINES = ("host", "unkind")
-
-
-def await_true(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.01)
 
 
 def array():

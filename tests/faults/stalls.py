@@ -19,9 +19,9 @@ import pytest
 import ncclink
 from ncclink._communicator import open_handle
 from tests.doubles.control import Unkind
-from tests.faults.job import PATIENCE, Job, array, await_true, run_ranks
+from tests.faults.job import PATIENCE, Job, array, run_ranks
 from tests.faults.network import Network
-from tests.support.timing import in_thread
+from tests.support.timing import await_true, in_thread
 
 LIMIT = 0.3
 LOSS, LONGEST_DELAY = 0.1, 0.25

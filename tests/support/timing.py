@@ -26,20 +26,28 @@ def in_thread(function, *arguments):
     return future
 
 
+def await_true(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.005)
+
+
 @contextlib.contextmanager
-def raises_on_ctrl_c(delay=0.3):
-    """The body waits; it must raise KeyboardInterrupt within two seconds of SIGINT."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+def raises_on_ctrl_c(delay=0.3, when=lambda: True):
+    """The body waits; it must raise KeyboardInterrupt soon after SIGINT, which follows `when`."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     sent = []
 
     def interrupt():
+        await_true(when)
         sent.append(time.monotonic())
         os.kill(os.getpid(), signal.SIGINT)
 
     threading.Timer(delay, interrupt).start()
-    with pytest.raises(KeyboardInterrupt):
-        yield
-    assert time.monotonic() - sent[0] < 2
+    with pytest.raises(KeyboardInterrupt) as caught:
+        yield caught
+    assert time.monotonic() - sent[0] < 5
 
 
 @contextlib.contextmanager

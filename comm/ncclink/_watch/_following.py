@@ -1,8 +1,8 @@
 """Follows who waits for whom, across communicators, to the ranks that wait for nobody.
 
 A rank may also wait for one that has made its call, but has queued it behind a call on another
-communicator. Histories do not say in which order those came, so that is only a suspicion, and counts
-only where it leads to a cause.
+communicator. Histories do not say in which order those came, so that is only a suspicion, and
+counts only where it leads to a cause.
 """
 
 import collections

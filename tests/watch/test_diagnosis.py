@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import ncclink
@@ -28,8 +29,10 @@ def run_job(size, program, survivors=None):
     survivors = range(size) if survivors is None else survivors
 
     def rank_main(job, rank):
-        job.kept = program(job, rank)
-        job.set(f"done {rank}")
+        try:
+            job.kept = program(job, rank)
+        finally:
+            job.set(f"done {rank}")
         job.wait_for_all("done", survivors)
 
     with Job(size, rank_main) as job:
@@ -46,9 +49,9 @@ def stall_of(comm):
     return caught.value
 
 
-def all_are_stuck(job, rank):
-    job.set(f"stuck {rank}")
-    job.wait_for_all("stuck")
+def keep_step(job, rank):
+    job.set(f"step {rank}")
+    job.wait_for_all("step")
 
 
 def die():
@@ -58,13 +61,14 @@ def die():
 def test_a_wait_in_another_communicator_is_followed_to_the_rank_that_holds_it_up():
     def program(job, rank):
         world = job.meet(rank)
-        first, second = world.split(rank // 2), world.split((rank + 1) // 2, key=-rank)
+        first = job.meet(rank, 2, name="first") if rank < 2 else None
+        second = job.meet(2 - rank, 2, name="second") if rank > 0 else None
         Unkind().peer_dead = True
         if rank == 0:
             world.recv(array(), 1), first.recv(array(), 1)
         elif rank == 1:
             second.all_reduce(array())
-        all_are_stuck(job, rank)
+        keep_step(job, rank)
         if rank == 0:
             stall = stall_of(world)
             assert stall.missing == (2,), stall
@@ -86,7 +90,7 @@ def test_a_send_that_is_queued_behind_a_call_on_another_communicator_is_followed
             world.recv(array(), 2)
         elif rank == 2:
             other.recv(array(), 1), world.send(array(), 0)
-        all_are_stuck(job, rank)
+        keep_step(job, rank)
         if rank == 0:
             assert (stall := stall_of(world)).missing == (1,), stall
         return world, other
@@ -100,7 +104,7 @@ def test_a_circle_through_two_communicators_is_reported_as_one_and_blames_nobody
         comms = world, world.split(0)
         Unkind().peer_dead = True
         comms[rank].all_reduce(array())
-        all_are_stuck(job, rank)
+        keep_step(job, rank)
         report = comms[rank].diagnose()
         assert "the ranks wait for each other in a circle" in report, report
         assert f"rank {1 - rank} waits for rank {rank} in another communicator" in report, report
@@ -113,7 +117,8 @@ def test_a_circle_through_two_communicators_is_reported_as_one_and_blames_nobody
 def test_a_rank_that_waits_in_a_meeting_or_is_still_making_calls_is_not_blamed():
     def program(job, rank):
         world = job.meet(rank)
-        other, alone = world.split(0), world.split(rank)
+        other, alone = world.split(0), job.meet(0, 1, name=str(rank))
+        keep_step(job, rank)
         if rank == 0:
             Unkind().peer_dead = True
             world.recv(array(), 1), other.recv(array(), 2)
@@ -145,12 +150,12 @@ def test_a_late_rank_is_told_that_its_peer_gave_up_waiting_and_where():
             job.wait("met")
             job.set("line", b"%d" % (sys._getframe().f_lineno + 2))
             with contextlib.suppress(StallError), comm:
-                comm.recv(array(), 0)
+                comm.recv(np.ones(1 << 22), 0)
             job.set("gone")
             die()
         job.set("met"), job.wait("gone")
         with pytest.raises(StallError) as caught:
-            comm.recv(array(), 1)
+            comm.send(np.ones(1 << 22), 1)  # too much to be left in a buffer
         place = f"{__file__}:{int(job.get('line'))}"
         assert f"rank 1 gave up waiting, with StallError at {place}" in str(caught.value)
         assert caught.value.missing == ()
@@ -185,10 +190,11 @@ def test_ranks_that_joined_and_old_ones_name_each_other_and_so_does_a_blocking_s
             job.set("id", small.grow_id())
             grown = small.grow(4)
         else:
-            assert len(uid := job.wait("id")) == 128
+            uid = job.wait("id")
+            assert len(uid) == 128
             grown = ncclink.Communicator.join(4, rank, uid, timeout=5 * PATIENCE)
         copy = grown.split(0, key=-rank)
-        all_are_stuck(job, rank)
+        keep_step(job, rank)
         if rank == 2:
             die()
         for call, victim in (lambda: copy.recv(array(), 1), 1), (lambda: grown.split(0), 2):
@@ -204,6 +210,7 @@ def test_a_rank_that_was_left_behind_cannot_go_on_in_another_communicator_either
     def program(job, rank):
         world = job.meet(rank)
         other = world.split(0)
+        keep_step(job, rank)
         if rank < 2:
             rest = world.shrink([2], abort=True)
             other.abort()
@@ -220,11 +227,30 @@ def test_a_rank_that_was_left_behind_cannot_go_on_in_another_communicator_either
     play("unkind", 3, program)
 
 
+def test_a_rank_that_was_left_out_of_one_communicator_stays_in_those_that_are_still_used():
+    def program(job, rank):
+        world = job.meet(rank)
+        pair = world.split(0)
+        if rank == 0:
+            pair.shrink([1], abort=True).close()
+        world.barrier()
+        keep_step(job, rank)
+        if rank == 0:
+            die()
+        with pytest.raises(StallError) as caught:
+            world.barrier()
+        assert caught.value.missing == (0,), caught.value
+        world.shrink([0], abort=True).close()
+        return world, pair
+
+    play("host", 2, program, [1])
+
+
 def test_ranks_may_part_on_purpose_but_after_a_fault_only_one_side_goes_on():
     def program(job, rank):
         world = job.meet(rank)
         world.shrink([1 - rank]).close()
-        all_are_stuck(job, rank)
+        keep_step(job, rank)
         try:
             world.shrink([1 - rank], abort=True).close()
             job.set(f"outcome {rank}", b"went on")
@@ -245,7 +271,7 @@ def test_diagnose_changes_nothing_and_ctrl_c_and_the_watchdog_give_the_same_repo
         comms = [job.meet(rank, name=str(each)) for each in range(2)]
         for comm in comms:
             comm.all_reduce(array())
-        all_are_stuck(job, rank)
+        keep_step(job, rank)
         comm, interrupted = comms
         if rank == 1:
             job.wait("diagnosed")
@@ -294,7 +320,7 @@ def test_ctrl_c_in_synchronize_has_the_note_and_leaves_the_communicator_usable(n
 def test_after_a_network_error_the_advice_is_to_start_again_and_not_to_shrink():
     def program(job, rank):
         comm = job.meet(rank)
-        all_are_stuck(job, rank)
+        keep_step(job, rank)
         if rank == 1:
             die()
         await_true(lambda: "rank 1 has exited or died" in comm.diagnose())
@@ -321,14 +347,14 @@ def test_a_neighbour_is_found_after_a_split_and_half_a_question_delays_nobody():
         ]
         for half in halves:
             half.sendall(b"half")
-        all_are_stuck(job, rank)
+        keep_step(job, rank)
         following = (child.rank + 1) % child.size
         (answer,) = directory.ask([following]).values()
         assert not isinstance(answer, Silence)
         assert (answer.rank, answer.remarks["test"]) == (following, (rank - 2) % world.size)
         return world, child, halves
 
-    play("unkind", 10, program)
+    play("host", 10, program)
 
 
 @on_unkind()
@@ -348,7 +374,7 @@ def test_a_borrowed_torch_group_names_a_rank_that_died_with_its_store_and_no_liv
             ncclink.borrow(dist.group.WORLD)
             comm = ncclink.borrow(dist.group.WORLD)
             await_true(lambda: all(map(any, open_handle(comm, "test").directory.cards()[:3])))
-        all_are_stuck(job, rank)
+        keep_step(job, rank)
         if rank == 0:
             die()
         elif rank == 1:

@@ -28,6 +28,7 @@ class Verdict:
     call: Recorded | None = None
     missing: set[int] = field(default_factory=set)
     lines: list[str] = field(default_factory=list)
+    asides: list[str] = field(default_factory=list)  # about ranks that are not the cause
     has_cause: bool = False  # although it may be no rank that can be blamed
 
 
@@ -140,12 +141,12 @@ class _Inquiry:
                 if home.silent.keys() & home.unheard:
                     continue
             if rank is None:
-                self._verdict.lines += [f"{self._name(member)} {fact}"] if fact else []
+                self._verdict.lines.append(f"{self._name(member)} {fact or 'cannot be judged'}")
                 self._verdict.has_cause |= bool(fact)
             elif fact is None:
                 self._untold.add(rank)
             elif rank != self._rank and rank not in self._verdict.missing:
-                self._facts[rank] = fact if survey is home else f"{fact}, in another communicator"
+                self._facts[rank] = fact if survey is home else f"{fact} (in another communicator)"
                 # The peer of a transfer may have done its part, and exited.
                 is_dead = member.rank in survey.unheard and home.silent.get(rank) is Silence.DEAD
                 if is_fault and not (is_dead and only_transfers and has_living_cause):
@@ -180,7 +181,7 @@ class _Inquiry:
     def _heed_other_parts(self) -> None:
         """So that all the survivors go on together, and nobody else does."""
         home, verdict = self._home, self._verdict
-        rivals, is_unplaced = gone_on(self._directory, home.answered.values())
+        rivals, is_unplaced = gone_on(self._directory, home.answered)
         unreachable = [r for r in home.unheard if home.silent.get(r) is Silence.UNREACHABLE]
         if rivals or (is_unplaced and home.unheard):
             verdict.missing, verdict.has_cause = set(), True
@@ -229,8 +230,12 @@ class _Inquiry:
             if (rank := trail.rank_at_home(member)) is not None and rank not in self._facts
         }
         verdict.lines = (verdict.lines + _grouped(self._facts))[: 2 * _MOST_LISTED]
-        if verdict.has_cause:
-            verdict.lines += _grouped(detours)[:_MOST_LISTED]
+        departed = {
+            rank: self._fate(Member(self._home, rank))[0] or ""
+            for rank, statement in self._home.statements.items()
+            if rank != self._rank and rank not in self._facts and departure_of(statement)
+        }
+        verdict.asides = (_grouped(detours) + _grouped(departed))[:_MOST_LISTED]
         if untold := sorted(self._untold - self._facts.keys()):
             who = in_words(untold, len(untold))
             verdict.lines.append(f"whether the cause is {who} cannot be told")

@@ -7,7 +7,7 @@ on must outnumber them.
 """
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from .._base._errors import Error
@@ -21,24 +21,35 @@ _START_AGAIN = "call abort(), and come back through join() or a new communicator
 
 
 class Claim(NamedTuple):
+    """It lapses in each communicator that its rank goes on using."""
+
     without: list[int]
-    after: int  # the number of its latest call; one that goes on using the parent claims nothing
-    # After a fault it leaves those ranks in all its communicators. These stand for its cards there.
-    marks: list[str]
+    after: int  # the number of its latest call
+    # After a fault it leaves those ranks in all its communicators. For each, by a mark of its card
+    # there, this has the number of its latest call, and how many were collectives.
+    marks: dict[str, tuple[int, int]]
 
 
 def _mark(card: bytes) -> str:
     return hashlib.sha256(card).hexdigest()[:16]
 
 
+def _progress(statement: Statement) -> tuple[int, int]:
+    report = statement.report
+    return (report.calls[-1].call.number, report.collectives) if report and report.calls else (0, 0)
+
+
 def claim_of(statement: Statement) -> Claim | None:
-    match statement.remarks.get(_TOPIC):
-        case [list(without), int(after), list(marks)] if statement.report is not None:
-            if all(each.call.number <= after for each in statement.report.calls[-1:]):
-                return Claim(
-                    [rank for rank in without if rank in range(statement.size)], after, marks
-                )
-    return None
+    try:
+        without, after, marks = statement.remarks[_TOPIC]
+        claim = Claim(
+            [rank for rank in map(int, without) if 0 <= rank < statement.size],
+            int(after),
+            {mark: (int(number), int(count)) for mark, (number, count) in dict(marks).items()},
+        )
+    except (KeyError, TypeError, ValueError):
+        return None
+    return claim if _progress(statement)[0] <= claim.after else None
 
 
 def outnumber(ranks: Collection[int], others: Collection[int]) -> bool:
@@ -46,21 +57,34 @@ def outnumber(ranks: Collection[int], others: Collection[int]) -> bool:
     return not others or (len(ranks), -min(ranks)) > (len(others), -min(others))
 
 
-def gone_on(directory: Directory, statements: Iterable[Statement]) -> tuple[set[int], bool]:
+def _collectives_done(directory: Directory) -> int:
+    """How many collectives every rank has certainly made. One with a root can end sooner."""
+    own = directory.statement().report
+    done = [each for each in own.calls if each.call.number <= own.finished] if own else []
+    return max((each.turn for each in done if each.call.peer is None), default=0)
+
+
+def gone_on(directory: Directory, answers: Mapping[int, Statement]) -> tuple[set[int], bool]:
     """The ranks that go on without this one, and whether a process of unknown rank does too."""
-    ranks, marks = set(), set[str]()
-    heard = [(each, note) for each in directories[:] for note in each.heard().values()]
-    for each, statement in [*heard, *((directory, statement) for statement in statements)]:
-        if (claim := claim_of(statement)) is not None and each.rank in claim.without:
-            marks.update(map(str, claim.marks))
-            if each is directory:
-                ranks.add(statement.rank)
+    ranks, marks = set(), {}
+    latest = {each: each.heard() for each in directories[:]}
+    latest[directory] = directory.heard() | dict(answers)
+    for each, statements in latest.items():
+        for rank, statement in statements.items():
+            if (claim := claim_of(statement)) is not None and each.rank in claim.without:
+                marks |= claim.marks
+                if each is directory:
+                    ranks.add(rank)
     if not marks:
         return ranks, False
-    cards = directory.cards()
-    ranks |= {rank for rank, card in enumerate(cards) if _mark(card) in marks}
-    is_unplaced = any(_mark(card) in marks for card in set(directory.unplaced) - set(cards))
-    return ranks - {directory.rank}, is_unplaced
+    done, cards = _collectives_done(directory), directory.cards()
+    last_calls = {mark: number for mark, (number, count) in marks.items() if count >= done}
+    for rank, card in enumerate(cards):
+        statement = latest[directory].get(rank)
+        if last_calls.get(_mark(card), -1) >= (_progress(statement)[0] if statement else 0):
+            ranks.add(rank)
+    unplaced = set(directory.unplaced) - set(cards)
+    return ranks - {directory.rank}, any(_mark(card) in last_calls for card in unplaced)
 
 
 def claim_to_go_on(
@@ -70,7 +94,7 @@ def claim_to_go_on(
     if directory is None:
         return
     earlier, number = directory.remarks.get(_TOPIC), directory.served.history.number
-    marks = [_mark(each.card) for each in directories[:] if after_fault]
+    marks = {_mark(e.card): _progress(e.statement()) for e in directories[:] if after_fault}
     directory.publish(_TOPIC, Claim(without, number, marks))
     if not after_fault:  # ranks may part ways on purpose
         return
@@ -88,7 +112,7 @@ def _check_claim(directory: Directory, without: list[int], asker: Asker) -> None
     outcomes = directory.ask_with(asker, without)
     # The server reads in order, so after this it has every claim that came while we were stopped.
     asker.ask_cards([directory.card])
-    statements = [each for each in outcomes.values() if isinstance(each, Statement)]
+    statements = {rank: each for rank, each in outcomes.items() if isinstance(each, Statement)}
     rivals, is_unplaced = gone_on(directory, statements)
     rivals &= set(without)
     if rivals or (is_unplaced and len(statements) < len(without)):

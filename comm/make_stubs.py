@@ -19,7 +19,7 @@ for result in generator.convert_multiple_files(sorted(SOURCE.rglob("*.pyx")), BU
     # C's structs and enums do not exist in Python, and an untyped attribute takes anything.
     stub = re.sub(r"(?m)^class \w+\(TypedDict\):\n(    .*\n)+|^\w+: TypeAlias = int\n", "", stub)
     stub = re.sub(r"(?m)^from [\w.]*\._call import .*\n", "", stub)
-    stub = stub.replace(" History, Log, Summary", " History")
+    stub = stub.replace(" History, Log", " History")
     stub = re.sub(r"(?m)^(    \w+: (Final\[)?)object\b", r"\1Any", stub)
     stub = re.sub(r"(?m)^(    \w+) = None$", r"\1: Any", stub)
     stub = stub.replace("**kwargs)", "**kwargs: object)")

@@ -28,7 +28,6 @@ class Verdict:
     call: Recorded | None = None
     missing: set[int] = field(default_factory=set)
     lines: list[str] = field(default_factory=list)
-    asides: list[str] = field(default_factory=list)  # about ranks that are not the cause
     has_cause: bool = False  # although it may be no rank that can be blamed
 
 
@@ -235,10 +234,11 @@ class _Inquiry:
             for rank, statement in self._home.statements.items()
             if rank != self._rank and rank not in self._facts and departure_of(statement)
         }
-        verdict.asides = (_grouped(detours) + _grouped(departed))[:_MOST_LISTED]
         if untold := sorted(self._untold - self._facts.keys()):
             who = in_words(untold, len(untold))
             verdict.lines.append(f"whether the cause is {who} cannot be told")
+        if verdict.lines:
+            verdict.lines += (_grouped(detours) + _grouped(departed))[:_MOST_LISTED]
         return verdict
 
 

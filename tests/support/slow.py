@@ -24,7 +24,7 @@ _FILES = {
     "rendezvous": "listening rendezvous",
     "torch": "as_nccl lost_names training",
     "testing": "testing",
-    "watch": "check_mode stalls",
+    "watch": "check_mode diagnosis stalls",
     "weights": "loading servers sharding",
 }
 _PATTERNS = (

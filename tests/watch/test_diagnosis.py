@@ -156,7 +156,7 @@ def test_a_late_rank_is_told_that_its_peer_gave_up_waiting_and_where():
         job.set("met"), job.wait("gone")
         with pytest.raises(StallError) as caught:
             comm.send(np.ones(1 << 22), 1)  # too much to be left in a buffer
-        place = f"{__file__}:{int(job.get('line'))}"
+        place = f"{program.__code__.co_filename}:{int(job.get('line'))}"
         assert f"rank 1 gave up waiting, with StallError at {place}" in str(caught.value)
         assert caught.value.missing == ()
 

@@ -10,7 +10,6 @@ arrays at a time. On a GPU the arrays' library sums it there, and only the rows'
 """
 
 import ctypes
-import math
 import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -26,7 +25,7 @@ _MOST_ROWS = DEFAULT_BUCKET // ROW_BYTES
 
 
 def _rows_in(size: int) -> int:
-    return math.ceil(size / ROW_BYTES)
+    return int(-(-size // ROW_BYTES))
 
 
 class _HostWorkspace:

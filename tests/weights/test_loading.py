@@ -2,11 +2,13 @@
 
 import collections.abc
 import json
+import types
 
 import numpy as np
 import pytest
 
 from ncclink import refs, weights
+from ncclink._transfer import _agreement
 from ncclink.weights._planning import Planner
 from tests.refs.test_refusals import refused
 from tests.support.processes import HOST, on_ranks
@@ -297,7 +299,9 @@ def test_a_rank_that_runs_out_of_memory_while_they_agree_tells_the_others(comm):
     def mistaken(size):
         sync(comm, {"a": np.ones(size)}, {"b": np.zeros(size)})
 
-    cases = [(json, "dumps", 0, send), (json, "loads", 1, send), (json, "dumps", 0, fetch)]
+    # A copy, since other threads use the module too.
+    own = _agreement.json = types.SimpleNamespace(dumps=json.dumps, loads=json.loads)
+    cases = [(own, "dumps", 0, send), (own, "loads", 1, send), (own, "dumps", 0, fetch)]
     cases += [(Planner, "add", 1, send), (Planner, "add", 0, mistaken)]
     for size, (owner, name, rank, call) in enumerate(cases, 1):
         usual, failures = getattr(owner, name), iter([out_of_memory] * (comm.rank == rank))

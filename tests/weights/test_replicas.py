@@ -1,5 +1,7 @@
 """Senders that hold one name are compared."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,6 @@ from ncclink._transfer._schedule import Part
 from tests.gpu.libraries import A_MOMENT, library_of
 from tests.refs.test_refusals import refused
 from tests.support.processes import GPU, HOST, TORCH_CPU, on_ranks
-from tests.support.usage import peak_growth
 
 LARGE, ROW = 1 << 20, _summing.ROW_BYTES
 
@@ -64,7 +65,9 @@ def test_the_checksum_notices_any_one_change_and_any_change_of_order(comm):
             changed.view(np.uint64).reshape(-1)[place] ^= np.uint64(1 << bit)
     assert len(set(checksums_of(comm, others))) == len(others)
     large = np.ones((4096, 4096), "f").T
-    assert peak_growth(lambda: checksums_of(comm, [large, large.T])) < 16 << 20
+    tracemalloc.start()
+    checksums_of(comm, [large, large.T])
+    assert 8 << 20 <= tracemalloc.get_traced_memory()[1] < 16 << 20
 
 
 @on_ranks(1, GPU)

@@ -92,7 +92,9 @@ static int barrier(Link *link, Request *request) {
     TRY(allocate("barrier", &layout, &request->recv));
     torch.data(request->recv, &call->recv);
     call->send = call->recv, call->count = 1, call->type = ncclUint8;
-    int result = launch(link, request);
+    /* A peer with Python reads the sum, and must not take this rank for one of its kind. */
+    int result = torch.zero(request->recv) ? torch_failed("barrier", "zero its byte") : 0;
+    if (!result) result = launch(link, request);
     if (!result && call->on_stream && torch.synchronize_stream(call->stream, device))
         result = torch_failed("barrier", "wait for the stream");
     release_tensor(request->recv);

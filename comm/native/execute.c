@@ -131,6 +131,8 @@ static int move_data(const Arguments *a, const Member *member, Request *request,
         return torch_failed(caller, "give the address of x");
     call->count = block_elements(a, elements) * torch.element_bytes(t->layout.dtype) /
                   dtypes[call->type].itemsize;
+    bool is_uneven = a->sizes; /* then only the shape of a row is the same on all ranks */
+    call->shape = pack_shape(a->shape + is_uneven, a->dimensions - is_uneven);
     if (t->layout.device_type == torch.cuda) TRY(find_stream(caller, t->layout.device_index, call));
     TRY(member->run(member, request));
 
@@ -146,8 +148,8 @@ int execute(Arguments *a, Tensor x, Tensor *result) {
     if (x) {
         TRY(read_layout(a->caller, x, &t.layout));
         a->dtype = describe_dtype(t.layout.dtype);
-        a->dimensions = request.dimensions = t.layout.dimensions;
-        a->shape = request.shape = t.layout.sizes;
+        a->dimensions = t.layout.dimensions;
+        a->shape = t.layout.sizes;
     }
     TRY(check_arguments(a, &member, &request.call, thread_failure()));
     if (!x && a->is_skipped) return 0;

@@ -369,7 +369,10 @@ cdef class Communicator:
         return out
 
     def barrier(self, *, stream: object = None) -> None:
-        """Blocks the host until every rank has called it and this rank's issued work is done."""
+        """Blocks the host until every rank has called it and this rank's issued work is done.
+
+        It raises `MismatchError` if the ranks' calls so far differ, as `close` does.
+        """
         cdef Handle handle = self.open("barrier")
         refuse_inside_group("barrier")
         with profiled("barrier", None) if is_profiling() else nullcontext():
@@ -470,6 +473,8 @@ cdef class Communicator:
                 if registration._view() is self:
                     registration.close()
             self.detach()
+            if not handle.owned and handle.referee is not None:
+                handle.referee.raise_if_unreported("close")
 
     def abort(self) -> None:
         """Stops running work and frees the handle, waiting ten minutes at most for NCCL.
@@ -496,6 +501,8 @@ cdef class Communicator:
         unusable = self.owns and self.handle.refusal is not None and not self.handle.suspended
         if error_type is not None or unusable:
             self.abort()
+            if error_type is None and self.handle.referee is not None:
+                self.handle.referee.raise_if_unreported("close")
             return
         try:
             self.close()

@@ -15,7 +15,6 @@ typedef struct {
     const char *caller;
     int number; /* of the operator */
     Tensor send, recv;
-    int64_t dimensions, *shape; /* of the operator's input */
 } Request;
 
 /* This rank's view of a group. */

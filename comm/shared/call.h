@@ -4,8 +4,12 @@
 
 #include "collectives.h"
 #include "defects.h"
+#include "shapes.h"
 #include "sizes.h"
 #include "types.h"
+
+/* What else ranks can compare about a call: a transfer's tag, or the pass that an op runs in. */
+enum { UNLABELLED, TAGGED, FORWARD, BACKWARD, RECOMPUTED };
 
 typedef struct {
     Operation operation;
@@ -19,6 +23,10 @@ typedef struct {
     size_t stream;
     size_t partner; /* a stream to be in order with, before and after; 0 for none, 1 for stream 0 */
     int on_stream; /* 0 for host memory, which is complete when the call returns */
+    /* NCCL never sees the rest. */
+    int label;
+    uint64_t shape;      /* from pack_shape */
+    uint64_t details[2]; /* of the label, for anything but a receive and for a receive; see ledger.h */
 } Call;
 
 /* NCCL's functions take the buffers, the count and the type; then any reduction and any root; then

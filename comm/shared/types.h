@@ -49,6 +49,8 @@ static inline int fit_reduction(const char *caller, const DType *dtype, int *op,
     if (dtype->family == OPAQUE) cure = "convert it to a 32-bit type";
     if (dtype->family == COMPLEX && *op != ncclSum && *op != ncclAvg) cure = "use 'sum' or 'avg'";
     if (dtype->family == BOOLEAN && *op == ncclAvg) cure = "convert it to a float type";
+    if (dtype->family == NUMBER && dtype->nccl_type <= ncclUint8 && *op == ncclAvg)
+        cure = "it would overflow in the sum, so convert it to int32";
     if (cure)
         return refuse(failure, BAD_VALUE, "%s: NCCL cannot compute op='%s' for x of type %s; %s",
                       caller, reductions[*op], dtype->name, cure);

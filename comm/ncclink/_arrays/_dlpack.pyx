@@ -4,7 +4,7 @@ from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t
 
-from .._bindings._call cimport COMPLEX, DType
+from .._bindings._call cimport COMPLEX, DType, pack_shape
 from .._bindings._cuda cimport LEGACY_STREAM
 from ._dlpack_abi cimport (
     DL_CPU,
@@ -94,7 +94,7 @@ cdef inline int convert(DLTensor* tensor, Array* array) except -1:
             strided = True
         size *= tensor.shape[axis]
     array.data = tensor.data + tensor.byte_offset if tensor.data != NULL else NULL
-    array.size = size
+    array.size, array.shape = size, pack_shape(tensor.shape, tensor.ndim)
     array.dtype = from_dlpack(tensor.code, tensor.bits, tensor.lanes)
     array.flaw = STRIDED if strided and size else SOUND
     array.read_only = False
@@ -165,7 +165,8 @@ cdef class TensorKind(ArrayKind):
         """A contiguous tensor of a type seen before, in a third of the exchange API's time."""
         cdef StableGetters* get = &self.get
         cdef int32_t layout, device_type, index, code
-        cdef int64_t size
+        cdef int64_t size, axes
+        cdef int64_t* lengths = NULL
         cdef c_bool is_contiguous = False
         if (
             get.device_type(tensor, &device_type) or not TORCH_CPU <= device_type <= TORCH_CUDA
@@ -173,9 +174,11 @@ cdef class TensorKind(ArrayKind):
             or get.dtype(tensor, &code) or not 0 <= code < TORCH_TYPES or self.types[code] == NULL
             or get.is_contiguous(tensor, &is_contiguous) or not is_contiguous
             or get.numel(tensor, &size) or get.device_index(tensor, &index)
-            or get.data(tensor, &array.data)
+            or get.data(tensor, &array.data) or get.dim(tensor, &axes)
+            or axes > 1 and get.sizes(tensor, &lengths)
         ):
             return False
+        array.shape = pack_shape(lengths, axes) if axes > 1 else 0
         array.size, array.dtype = size, self.types[code]
         array.device = index if device_type == TORCH_CUDA else HOST
         array.flaw, array.read_only = SOUND, False

@@ -1,4 +1,6 @@
-from .._bindings._call cimport DType
+from libc.stdint cimport int64_t, uint64_t
+
+from .._bindings._call cimport DType, pack_shape
 
 cdef enum:
     HOST = -1
@@ -16,11 +18,24 @@ cdef enum:  # what `guard` finds
 cdef struct Array:
     char* data
     size_t size  # in elements
+    uint64_t shape  # from `pack_shape`
     const DType* dtype  # NULL for a type that NCCL cannot carry
     int device
     Flaw flaw
     bint read_only
     bint is_written  # by the call at hand
+
+cdef enum:
+    MOST_AXES = 64
+
+
+cdef inline uint64_t pack_tuple(tuple shape) except? 0:
+    cdef int64_t lengths[MOST_AXES]
+    cdef Py_ssize_t axes = min(len(shape), MOST_AXES)
+    for axis in range(axes):
+        lengths[axis] = shape[axis]
+    return pack_shape(lengths, axes)
+
 
 cdef class Resizable:
     cdef object storage

@@ -7,8 +7,9 @@ from cpython.buffer cimport (
     PyObject_GetBuffer,
 )
 from cpython.object cimport PyObject
+from libc.stdint cimport int64_t
 
-from .._bindings._call cimport DType
+from .._bindings._call cimport DType, pack_shape
 from .._bindings._cuda cimport PER_THREAD_STREAM
 from ._dtypes cimport from_name
 from ._kind cimport (
@@ -24,6 +25,7 @@ from ._kind cimport (
     TO_HOLD,
     Array,
     ArrayKind,
+    pack_tuple,
 )
 
 import math
@@ -45,6 +47,7 @@ cdef extern from *:
     object read_descriptor(object getter, object x)
 
 cdef dict FAMILY_NAMES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+cdef object ONE = 1
 
 
 cdef class NumpyTyped(ArrayKind):
@@ -75,6 +78,7 @@ cdef class BufferKind(NumpyTyped):
         PyObject_GetBuffer(x, &view, PyBUF_STRIDES)
         array.data = <char*>view.buf
         array.size = view.len // array.dtype.itemsize
+        array.shape = pack_shape(<int64_t*>view.shape, view.ndim)
         array.device = HOST
         array.flaw = SOUND if PyBuffer_IsContiguous(&view, c"C") else STRIDED
         array.read_only = view.readonly
@@ -85,7 +89,7 @@ cdef class BufferKind(NumpyTyped):
 cdef class AttributeKind(NumpyTyped):
     """CuPy, whose attributes are far faster than its DLPack export."""
 
-    cdef object data, size, dtype, c_contiguous, pointer, device_id, memory
+    cdef object data, size, axes, lengths, dtype, c_contiguous, pointer, device_id, memory
     cdef object cuda, pooled_type
     cdef set own_types
     cdef dict cuda_names
@@ -100,6 +104,7 @@ cdef class AttributeKind(NumpyTyped):
         self.cuda, self.cuda_names = cuda, vars(cuda)
         self.data = descriptor(array_type.data)
         self.size = descriptor(array_type.size)
+        self.axes, self.lengths = descriptor(array_type.ndim), descriptor(array_type.shape)
         self.dtype = descriptor(array_type.dtype)
         self.c_contiguous = descriptor(array_type._c_contiguous)
         self.pointer = descriptor(cuda.MemoryPointer.ptr)
@@ -115,6 +120,8 @@ cdef class AttributeKind(NumpyTyped):
         array.data = <char*><size_t>read_descriptor(self.pointer, memory)
         array.device = read_descriptor(self.device_id, memory)
         array.size = read_descriptor(self.size, x)
+        cdef bint is_flat = read_descriptor(self.axes, x) is ONE  # which spares CuPy making a tuple
+        array.shape = 0 if is_flat else pack_tuple(read_descriptor(self.lengths, x))
         array.dtype = self.find_dtype(read_descriptor(self.dtype, x))
         array.flaw = SOUND if read_descriptor(self.c_contiguous, x) is True else STRIDED
         array.read_only = False
@@ -180,6 +187,7 @@ cdef class InterfaceKind(ArrayKind):
             pointer, array.read_only = interface["data"]
             array.data = <char*><size_t>(pointer or 0)
             array.size = math.prod(interface["shape"])
+            array.shape = pack_tuple(tuple(interface["shape"]))
             array.dtype = from_name(name_of(interface["typestr"]))
             sound = array.dtype == NULL or is_contiguous(interface, array.dtype.itemsize)
         except Exception as error:

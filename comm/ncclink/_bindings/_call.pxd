@@ -1,11 +1,11 @@
 # What Cython uses of the headers in `comm/shared`.
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 
 cdef extern from "call.h" nogil:
     ctypedef enum Operation:
         OP_SEND, OP_RECV, OP_SEND_RECV, OP_BARRIER, OP_ALL_REDUCE, OP_ALL_GATHER, OP_BROADCAST
-        OPERATIONS
+        OP_ALL_TO_ALL, OP_GATHER, OP_SCATTER, OPERATIONS
     ctypedef enum Blocks:
         NONE, ONE, EACH
     ctypedef enum Flow:
@@ -34,7 +34,8 @@ cdef extern from "call.h" nogil:
         char text[FAILURE_BYTES]
 
     enum:
-        ncclUint8, ncclFloat8e4m3, ncclNumTypes, ncclSum, ncclNumOps, DTYPES, HAS_FLOAT8
+        ncclUint8, ncclUint64, ncclFloat8e4m3, ncclNumTypes, ncclSum, ncclAvg, ncclNumOps
+        DTYPES, HAS_FLOAT8
     ctypedef enum Family:
         NUMBER, COMPLEX
     ctypedef struct DType:
@@ -62,6 +63,13 @@ cdef extern from "call.h" nogil:
         int rank, Failure*,
     )
 
+    enum:
+        WIDTH_BITS
+    const uint64_t HASHED_SHAPE
+    uint64_t pack_shape(const int64_t* lengths, int64_t dimensions)
+
+    enum:
+        UNLABELLED, TAGGED, FORWARD, BACKWARD, RECOMPUTED
     ctypedef struct Call:
         Operation operation
         void* comm
@@ -71,6 +79,9 @@ cdef extern from "call.h" nogil:
         const int64_t* sizes
         int type, op, root, source
         bint on_stream
+        int label
+        uint64_t shape
+        uint64_t details[2]
     ctypedef struct DataCalls:
         int (*group_start)() noexcept nogil
         int (*group_end)() noexcept nogil

@@ -9,8 +9,6 @@ cdef extern from "bridge.h" nogil:
         Call call
         int number
         Tensor send, recv
-        int64_t dimensions
-        int64_t* shape
     ctypedef struct Member:
         int size, rank, device
         bint takes_host

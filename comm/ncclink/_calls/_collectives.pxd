@@ -7,7 +7,7 @@ cdef object collective(
     bint below_autograd,
 )
 cdef int transfer(
-    Handle handle, str caller, Operation operation, x, peer, stream, bint below_autograd
+    Handle handle, str caller, Operation operation, x, peer, stream, bint below_autograd, int tag=*
 ) except -1
 cdef object owner_of(x, ArrayKind kind, Array* array, bint hold)
 cdef int read_reduction(Handle handle, str caller, op, const DType* dtype, Call* call) except -1

@@ -1,6 +1,6 @@
 """From arrays to a `Call`: the rules for sizes, results, overlap and reductions."""
 
-from .._arrays._kind cimport Array, ArrayKind
+from .._arrays._kind cimport Array, ArrayKind, pack_tuple
 from .._arrays._reading cimport INPUT, OUTPUT, OUTPUT_BELOW_AUTOGRAD, SHAPE_ONLY, Use, read_array
 from .._bindings._call cimport (
     COMPLEX,
@@ -10,6 +10,8 @@ from .._bindings._call cimport (
     ONE,
     OP_BROADCAST,
     OP_SEND,
+    TAGGED,
+    UNLABELLED,
     Call,
     DType,
     Failure,
@@ -18,6 +20,7 @@ from .._bindings._call cimport (
     dtypes,
     fit_reduction,
     has_root,
+    ncclAvg,
     ncclFloat8e4m3,
     ncclSum,
     reads_input,
@@ -58,7 +61,7 @@ cdef object collective(
     cdef bint cuts = result_shrinks(row)
     cdef bytes sizes = None  # no-cython-lint: it keeps the memory of `call.sizes`
     cdef tuple row_shape = None
-    call.operation, call.sizes = operation, NULL
+    call.operation, call.sizes, call.label = operation, NULL, UNLABELLED
     call.root = read_rank(caller, "root", root, handle.size) if has_root(row) else 0
     cdef bint sends = reads_input(row, call.root == handle.rank)
     cdef bint receives = writes_output(row, call.root == handle.rank)
@@ -86,6 +89,7 @@ cdef object collective(
             if source_kind is None:
                 source = target
                 source.size *= ranks if cuts else 1
+                source.shape = 0
                 if lists is not None:
                     sizes, row_shape = read_uneven(
                         handle, caller, &call, lists, out, target_kind, &target, 1
@@ -112,9 +116,7 @@ cdef object collective(
                     raise ValueError(f"{caller}: the scalar lies in the result; pass a copy of it")
         read_reduction(handle, caller, op, source.dtype, &call)
 
-    shape = row_shape
-    if handle.compare is not None and source_kind is not None and lists is None:
-        shape = source_kind.shape(x)
+    call.shape = source.shape if lists is None else pack_tuple(row_shape)
     if not (sends or in_place):
         source_kind = None
     if not receives:
@@ -134,9 +136,9 @@ cdef object collective(
     x_owner = owner_of(x, source_kind, &source, hold)
     out_owner = x_owner if in_place else owner_of(out, target_kind, &target, hold)
     if factor is None:
-        launch(handle, caller, &call, x_owner, out_owner, hold, shape)
+        launch(handle, caller, &call, x_owner, out_owner, hold)
     else:
-        launch_premultiplied(handle, caller, &call, x_owner, out_owner, hold, shape, factor)
+        launch_premultiplied(handle, caller, &call, x_owner, out_owner, hold, factor)
     return out if receives else None
 
 
@@ -147,8 +149,9 @@ cdef object owner_of(x, ArrayKind kind, Array* array, bint hold):
 
 
 cdef int transfer(
-    Handle handle, str caller, Operation operation, x, peer, stream, bint below_autograd
+    Handle handle, str caller, Operation operation, x, peer, stream, bint below_autograd, int tag=0
 ) except -1:
+    """Only a torch backend, which works `below_autograd`, has tags."""
     cdef Call call
     cdef Array array
     cdef bint sends = operation == OP_SEND
@@ -158,15 +161,16 @@ cdef int transfer(
     check_peer(handle, caller, call.root)
     call.operation, call.op, call.type = operation, ncclSum, array.dtype.nccl_type
     call.send = call.recv = array.data
-    call.sizes = NULL
+    call.sizes, call.shape = NULL, array.shape
+    call.label = TAGGED if below_autograd else UNLABELLED
+    call.details[0] = call.details[1] = tag
     call.count = array.size * array.dtype.parts
     cdef bint hold = choose_stream(
         handle, caller, &call, stream, x, kind, &array, None, None, NULL, below_autograd
     )
     if use == OUTPUT:
         kind.note_written(x)
-    shape = None if handle.compare is None else kind.shape(x)
-    return launch(handle, caller, &call, owner_of(x, kind, &array, hold), None, hold, shape)
+    return launch(handle, caller, &call, owner_of(x, kind, &array, hold), None, hold)
 
 
 cdef int check_divisible(str caller, x, ArrayKind kind, size_t ranks) except -1:
@@ -247,11 +251,10 @@ cdef int read_reduction(
         if code is None:
             raise not_a_reduction(caller, op)
         call.op = code
-    if dtype.family == NUMBER:
-        return check_float8_reduction(handle, caller, call) if call.type >= ncclFloat8e4m3 else 0
-    if fit_reduction(collectives[<int>call.operation].name, dtype, &call.op, &failure):
-        raise ValueError(failure.text.decode())
-    return 0
+    if dtype.family != NUMBER or call.op == ncclAvg:
+        if fit_reduction(collectives[<int>call.operation].name, dtype, &call.op, &failure):
+            raise ValueError(failure.text.decode())
+    return check_float8_reduction(handle, caller, call) if call.type >= ncclFloat8e4m3 else 0
 
 
 cdef str real_name(const DType* dtype):

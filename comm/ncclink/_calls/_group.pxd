@@ -6,7 +6,6 @@ cdef class OpenGroup:
     cdef int depth
     cdef list openers  # the frames of the generators and coroutines that are inside it
     cdef str caller  # the call that its errors name, if that is not one of its own
-    cdef int tag
     cdef list handles
     cdef list entries
     cdef Py_ssize_t issued  # how many of those NCCL has

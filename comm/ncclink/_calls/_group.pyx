@@ -210,6 +210,9 @@ cdef class OpenGroup:
             check(result, self.name_for(None))
         for entry in self.entries:
             follow(entry)
+        for entry in self.entries:
+            if entry.is_ours:
+                entry.handle.enter_in_ledger(&entry.call)
         for handle in self.handles:
             handle.history.end(not any_on_stream(self.entries, handle))
         return 0
@@ -324,6 +327,7 @@ cdef int launch_all(OpenGroup ending) except -1:
         return ending.finish(result)
     except BaseException as error:
         for entry in ending.entries:
+            entry.handle.history.ledger.note_gap()  # some of its calls may run
             if result == SUCCESS or result == IN_PROGRESS:  # NCCL may be using them still
                 entry.handle.work.pin(entry.x, entry.out)
                 entry.handle.history.end(False)

@@ -1,26 +1,32 @@
 """The one way into NCCL for calls that move data."""
 
 cimport cython
+from libc.stdint cimport uint8_t, uint64_t
 from libc.string cimport memset
 
 from .._bindings._call cimport (
     HAS_FLOAT8,
     ONE_PEER,
     OP_BARRIER,
+    Failure,
     Operation,
     Row,
     collectives,
+    dtypes,
+    fit_reduction,
     issue_call,
     ncclFloat8e4m3,
     ncclNumOps,
     ncclNumTypes,
     ncclSum,
     ncclUint8,
+    ncclUint64,
     reads_input,
     writes_output,
 )
 from .._bindings._cuda cimport PER_THREAD_STREAM, is_capturing
 from .._bindings._nccl cimport SUCCESS, nccl
+from .._handle._ledger cimport Facts, Ledger, facts_of
 from ._claims cimport Anchors, anchors_of, check_overlap
 from ._group cimport OpenGroup, current_group, open_groups
 from ._sizes cimport keep_sizes
@@ -31,17 +37,19 @@ from .._base._errors import UnsupportedError
 from .._base._versions import format_version
 from .._base._waiting import Deadline
 from .._bindings import _newer
+from ._places import place_of_call
 
 cdef char host_scratch[8]
+cdef enum:
+    # A barrier's byte on a rank that will add up fingerprints next. Any other rank gives 0, so the
+    # sum shows that all will, unless those that will not are a multiple of 256.
+    WILLING = 157
 
 
-cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold, shape) except -1:
-    """`x` and `out` own the buffers. With `hold`, they are kept until the stream is done.
-
-    `shape` is for NCCLINK_CHECK, and may be None.
-    """
+cdef int launch(Handle handle, str caller, Call* call, x, out, bint hold) except -1:
+    """`x` and `out` own the buffers. With `hold`, they are kept until the stream is done."""
     if handle.compare is not None:
-        return compare_first(handle, caller, call, x, out, hold, shape, None)
+        return compare_first(handle, caller, call, x, out, hold, None)
     return launch_now(handle, caller, call, x, out, hold)
 
 
@@ -76,11 +84,13 @@ cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) ex
             handle.check_result(result, caller)
         if handle.nonblocking:
             settle_holding(handle, caller, x, out)
-        if on_gpu:
-            if hold:
+        try:
+            if on_gpu and hold:
                 handle.work.note(call.stream, x, out)
-            else:
+            elif on_gpu:
                 handle.work.note(call.stream, None, None)
+        finally:
+            handle.enter_in_ledger(call)
         handle.history.end(not on_gpu)
         lead_partner(handle, call)
     finally:
@@ -91,11 +101,11 @@ cdef int launch_now(Handle handle, str caller, Call* call, x, out, bint hold) ex
 
 
 cdef int launch_premultiplied(
-    Handle handle, str caller, Call* call, x, out, bint hold, shape, factor
+    Handle handle, str caller, Call* call, x, out, bint hold, factor
 ) except -1:
     """NCCL's op exists only for this call, so nobody has to destroy it."""
     if handle.compare is not None:
-        return compare_first(handle, caller, call, x, out, hold, shape, factor)
+        return compare_first(handle, caller, call, x, out, hold, factor)
     return launch_with_factor(handle, caller, call, x, out, hold, factor)
 
 
@@ -130,13 +140,18 @@ cdef class PendingCall:
     cdef readonly Handle handle
     cdef Anchors anchors
     cdef readonly str caller
-    cdef readonly object shape
+    cdef readonly str place  # the user's file and line
     cdef readonly bytes sizes
-    cdef readonly int tag
 
-    def facts(self) -> tuple[int, int, int, int, int, int]:
-        cdef Call* call = &self.call
-        return <int>call.operation, call.count, call.type, call.op, call.root, call.source
+    def route(self) -> tuple[int, int, int]:
+        """Its collective's code, its root or peer, and the source of a sendrecv."""
+        return <int>self.call.operation, self.call.root, self.call.source
+
+    def facts(self, int operation, int peer) -> bytes:
+        """As a ledger has them. For a sendrecv, `operation` is one of its halves."""
+        cdef Facts facts = facts_of(&self.call, operation, peer)
+        facts.is_uneven = self.sizes is not None
+        return (<char*>&facts)[:sizeof(Facts)]
 
     def announce(self) -> None:
         """Puts it in the history, where it stands for its comparison."""
@@ -156,14 +171,12 @@ cdef class PendingCall:
             )
 
 
-cdef int compare_first(
-    Handle handle, str caller, Call* call, x, out, bint hold, shape, factor
-) except -1:
+cdef int compare_first(Handle handle, str caller, Call* call, x, out, bint hold, factor) except -1:
     cdef PendingCall pending = PendingCall.__new__(PendingCall)
     pending.handle, pending.caller, pending.call = handle, caller, call[0]
     pending.x, pending.out, pending.hold, pending.factor = x, out, hold, factor
     pending.sizes = keep_sizes(&pending.call, handle.size)
-    pending.shape, pending.anchors = shape, anchors_of(x, out)
+    pending.place, pending.anchors = place_of_call(), anchors_of(x, out)
     pending.partner = partner_keeper(handle, call)
     check_stream(handle, caller, call.stream)
     cdef OpenGroup group = current_group()
@@ -179,7 +192,6 @@ cdef int compare_first(
             handle.lock.release()
         if collectives[<int>call.operation].flow != ONE_PEER or call.root != handle.rank:
             group.claims.add_call(caller, call, handle.size, handle.rank)
-        pending.tag = group.tag
         group.pending.append(pending)
     return 0
 
@@ -249,6 +261,7 @@ def launch_raw(
     nonblocking communicator does not recover from that.
     """
     cdef Call call = empty_call(stream)
+    cdef Failure failure
     call.operation, call.count = <Operation>operation, count
     call.send, call.recv = <char*>send, <char*>recv
     cdef const Row* row = &collectives[operation]
@@ -264,10 +277,12 @@ def launch_raw(
         raise ValueError(f"{caller}: a buffer is null, but count={count}; pass array.data.ptr")
     if reads and writes:
         check_overlap(caller, &call, handle.size, handle.rank)
+    if row.reduces and fit_reduction(row.name, &dtypes[call.type], &call.op, &failure):
+        raise ValueError(failure.text.decode())
     if row.reduces and call.type >= ncclFloat8e4m3:
         check_float8_reduction(handle, caller, &call)
     handle.has_lent_calls = True
-    launch(handle, caller, &call, None, None, False, None)
+    launch(handle, caller, &call, None, None, False)
 
 
 cdef Call empty_call(size_t stream) noexcept:
@@ -286,15 +301,19 @@ cdef Call barrier_call(char* byte, size_t stream) noexcept:
 
 
 def start_barrier(Handle handle not None, size_t byte, size_t stream) -> None:
+    """`byte` must hold 0."""
     cdef Call call = barrier_call(<char*>byte, stream)
-    launch(handle, "barrier", &call, None, None, False, None)
+    launch(handle, "barrier", &call, None, None, False)
+    if handle.referee is not None:
+        handle.referee.pass_barrier()
 
 
 def barrier(Handle handle not None, stream: object, deadline: Deadline) -> None:
-    """An all-reduce of one byte, and a wait for it and for all the work before it."""
+    """An all-reduce of one byte, a wait for it and for all the work before it, and a comparison."""
     cdef Call call = barrier_call(host_scratch, 0)
     cdef double usual
-    scratch = None
+    cdef bint agrees = False
+    scratch, referee = None, handle.referee
     handle.work.seal()  # a capture can forbid the wait, and must do so before the peers see a call
     if call.on_stream and handle.gpu is not None:
         scratch = handle.gpu.take_scratch()
@@ -308,17 +327,85 @@ def barrier(Handle handle not None, stream: object, deadline: Deadline) -> None:
                 "barrier: it blocks the host, so a CUDA graph cannot capture it; move it out"
             )
     call.recv = call.send
+    cdef bint carries = referee is not None and referee.is_among_ours and (
+        scratch is not None or nccl.is_host
+    )
     with handle.turn(deadline):  # so that no other thread's call sees or restores this timeout
         usual = handle.timeout
         handle.set_timeout(deadline.seconds)  # the launch can wait too
         try:
-            launch(handle, "barrier", &call, None, None, False, None)
+            if carries:
+                agrees = add_up_fingerprints(handle, &call, scratch, deadline)
+            else:
+                launch(handle, "barrier", &call, None, None, False)
         finally:
             handle.set_timeout(usual)
+    if not carries:
+        finish_barrier(handle, deadline)
+    if scratch is not None:  # after a failure NCCL may still be using it
+        handle.gpu.return_scratch(scratch)
+    if agrees:
+        referee.pass_barrier()
+    elif referee is not None:
+        referee.compare_at_barrier(deadline)
+
+
+cdef int finish_barrier(Handle handle, deadline) except -1:
     try:
         handle.synchronize(deadline)
     except BaseException as error:  # a second try would run one collective ahead of the peers
         handle.mark_cut_short("barrier", error)
         raise
-    if scratch is not None:  # after a failure NCCL may still be using it
-        handle.gpu.return_scratch(scratch)
+    return 0
+
+
+cdef bint add_up_fingerprints(Handle handle, Call* call, scratch, deadline) except -1:
+    """Runs the barrier, and returns True if a second all-reduce shows that the ranks agree.
+
+    That is far cheaper than asking each rank. The first must stay one byte, since a peer may answer
+    it from C. The caller holds the lock, so that no other call comes between the two.
+    """
+    cdef Ledger ledger = handle.history.ledger
+    cdef uint8_t* byte = <uint8_t*>&ledger.word
+    cdef uint64_t total
+    if scratch is None:
+        call.send = call.recv = <char*>byte
+    byte[0] = WILLING
+    upload_word(handle, call, scratch)
+    launch(handle, "barrier", call, None, None, False)
+    try:
+        download_word(handle, scratch, deadline)
+        if byte[0] != <uint8_t>(WILLING * handle.size):
+            return False
+        ledger.word, total = ledger.share_and_total()
+        call.type = ncclUint64
+        upload_word(handle, call, scratch)
+        handle.history.reopen_latest()  # a stall from here on is still one of the barrier
+        handle.history.set_muted(True)
+        try:
+            launch_now(handle, "barrier", call, None, None, False)
+        finally:
+            handle.history.set_muted(False)
+        download_word(handle, scratch, deadline)
+    except BaseException as error:
+        handle.mark_cut_short("barrier", error)
+        raise
+    return ledger.word == total
+
+
+cdef int upload_word(Handle handle, Call* call, scratch) except -1:
+    """On the scratch stream, which is idle: a copy from pageable memory may wait for its stream."""
+    if scratch is not None:
+        handle.gpu.copy(scratch[1], <size_t>&handle.history.ledger.word, 8, scratch[0])
+        if call.stream != <size_t>scratch[0]:
+            handle.gpu.order(scratch[0], call.stream)
+    return 0
+
+
+cdef int download_word(Handle handle, scratch, deadline) except -1:
+    finish_barrier(handle, deadline)
+    if scratch is not None:
+        handle.gpu.copy(<size_t>&handle.history.ledger.word, scratch[1], 8, scratch[0])
+        handle.work.note_from_any_device(scratch[0], None, None)
+        finish_barrier(handle, deadline)
+    return 0

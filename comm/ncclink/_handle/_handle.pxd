@@ -16,6 +16,7 @@ cdef class Handle:
     cdef object compare  # under NCCLINK_CHECK, what launches calls once the ranks agree on them
     cdef object diagnose  # gives the error to raise in place of one that made it unusable
     cdef public object directory  # where the other ranks can be asked about a stall, or None
+    cdef public object referee  # compares this rank's calls with theirs, or None
     cdef public object on_stall  # what the watchdog calls after it has logged one, or None
     cdef public object on_drop  # frees it if it is collected while open, or returns False
     cdef public bint has_lent_calls  # which may lie in a group of the other library's
@@ -54,6 +55,11 @@ cdef class Handle:
         if self.guard is None or self.nonblocking:
             return False
         return self.known_calls.add(call, count, in_group)
+
+    cdef inline void enter_in_ledger(self, const Call* call) noexcept:
+        if self.work.was_captured:  # nobody sees a graph's replays
+            self.history.ledger.book.standing.has_gaps = True
+        self.history.ledger.add(call)
 
     cpdef int require_open(self, str caller) except -1
     cpdef int acquire(self, str caller, deadline) except -1

@@ -10,6 +10,7 @@ from ._history cimport LEFT, TIMED_OUT
 import collections
 import os
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Final, Self
 from warnings import warn
@@ -151,6 +152,14 @@ cdef class Handle:
             self.revoked |= revoked
             self.refusal = Error, f"the communicator's work was stopped by {how}; close it"
             self.history.set_state(LEFT)
+
+    def mark_mismatched(self, make_error: Callable[[str], Exception], str text) -> None:
+        """The ranks have made different calls. This also ends a wait that another thread is in."""
+        if not self.closed:
+            self.failure, self.suspended, self.refusal = text, False, (make_error, text)
+            self.history.set_state(LEFT)
+            if self.owned:
+                _nccl.stop_host_waits(self.pointer)
 
     def mark_suspended(self, bint suspended) -> None:
         if self.refusal is None or self.suspended:

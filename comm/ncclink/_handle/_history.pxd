@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport int32_t, uint8_t, uint64_t
 
 from .._bindings._call cimport OP_RECV, OP_SEND, OP_SEND_RECV, Call
+from ._ledger cimport Book, Ledger
 
 cdef enum:
     LENGTH = 256
@@ -34,16 +35,20 @@ cdef struct Log:
     Entry entries[LENGTH]
     int size
     Pair* pairs
+    const Book* book
 
 cdef size_t longest_report(int size) noexcept nogil
 cdef size_t write_report(const Log* log, char* report) noexcept nogil
 
 
+@cython.no_gc
 @cython.final
 cdef class History:
     cdef Log log
     cdef readonly uint64_t returned  # calls above this number are still inside NCCL
-    cdef public bint is_muted
+    cdef readonly bint is_muted
+    cdef Ledger own_ledger
+    cdef public Ledger ledger  # its own, unless the handle is borrowed from a torch group
 
     cdef inline void add(self, int operation, const Call* call, int peer) noexcept:
         cdef Summary* summary = &self.log.summary
@@ -75,5 +80,6 @@ cdef class History:
 
     cdef void remove(self, int operation, int peer) noexcept
     cdef void withdraw(self, const Call* call) noexcept
+    cpdef void set_muted(self, bint is_muted) noexcept
     cpdef void retract(self) noexcept
     cpdef void note_gap(self) noexcept

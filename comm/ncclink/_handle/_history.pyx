@@ -79,6 +79,7 @@ cdef object read_entry(const Entry* entry):
     return Recorded(call, entry.turn, size, op if row.reduces else None)
 
 
+@cython.no_gc  # a collection must not free the ledger while the server reads it
 @cython.final
 cdef class History:
     """A call is noted just before NCCL gets it, under the handle's lock."""
@@ -88,6 +89,8 @@ cdef class History:
         self.log.pairs = <Pair*>calloc(size, sizeof(Pair))
         if self.log.pairs == NULL:
             raise MemoryError
+        self.ledger = self.own_ledger = Ledger(size, rank)
+        self.log.book = &self.own_ledger.book
 
     def __dealloc__(self) -> None:
         free(self.log.pairs)
@@ -112,8 +115,17 @@ cdef class History:
     def finish_up_to(self, uint64_t number) -> None:
         self.log.summary.finished = max(self.log.summary.finished, number)
 
+    def reopen_latest(self) -> None:
+        """For a call that has finished, but goes on in muted ones."""
+        self.log.summary.finished = min(self.log.summary.finished, self.log.summary.number - 1)
+
     cpdef void note_gap(self) noexcept:
-        self.log.summary.has_gaps = True
+        self.log.summary.has_gaps = self.ledger.book.standing.has_gaps = True
+
+    cpdef void set_muted(self, bint is_muted) noexcept:
+        """For calls of our own that the user's calls lead to, on every rank alike."""
+        self.ledger.book.muted += is_muted - self.is_muted
+        self.is_muted = is_muted
 
     def begin_step(self, str name) -> None:
         cdef Call nothing
@@ -145,6 +157,7 @@ cdef class History:
         """Forgets the calls that have begun, which NCCL will not run."""
         cdef Summary* summary = &self.log.summary
         cdef Entry* entry
+        self.ledger.book.standing.has_gaps = True  # a peer may have got a part of them
         while summary.number > self.returned and not self.is_muted:
             entry = &self.log.entries[(summary.number - 1) % LENGTH]
             if entry.number != summary.number:  # there were more than the history holds

@@ -16,6 +16,7 @@ from .._handle._handle import Handle
 from .._watch._directory import waiting_in
 from .._watch._going_on import claim_to_go_on
 from .._watch._introductions import through_sponsor, with_sponsor, without_sponsor
+from .._watch._referee import appoint_referee
 from ._blocked_calls import aborting_when, draining
 from ._closing import abort_unseen, discard
 from ._opening import apply_settings, await_handles, create, new_handle
@@ -112,6 +113,7 @@ class _Child:
         child.origin, child.has_shared = (parent.origin, occasion), self.shares
         if parent.directory is not None:
             child.directory = parent.directory.for_child(child, occasion, without)
+            appoint_referee(child)
         child.is_all_local = parent.is_all_local and self._caller != "grow"
         if self._settings is None:
             child.settings, child.nonblocking = parent.settings, parent.nonblocking
@@ -281,6 +283,7 @@ def join(
     handle = create("join", size, rank, without_sponsor(uid), config, device, deadline, _newer.join)
     try:
         handle.directory = through_sponsor(uid, handle, deadline)
+        appoint_referee(handle)
     except BaseException:
         abort_unseen(handle)
         raise

@@ -77,6 +77,19 @@ def _holder(handle: Handle) -> str:
 def close(handle: Handle, timeout: Timeout) -> None:
     deadline = Deadline("close", timeout, handle.timeout)
     refuse_inside_group("close")
+    if (referee := handle.referee) is None:
+        return _close(handle, deadline)
+    try:
+        _close(handle, deadline)
+    except (Error, TimeoutError) as error:
+        if (mismatch := referee.explain(error)) is None:
+            raise
+        abort(handle)
+        raise mismatch from None
+    return referee.raise_if_unreported("close")
+
+
+def _close(handle: Handle, deadline: Deadline) -> None:
     if handle.failure is not None:  # destroying a failed communicator frees nothing
         return abort(handle)
     if handle.lock.is_mine():
@@ -86,6 +99,8 @@ def close(handle: Handle, timeout: Timeout) -> None:
     try:
         with handle.turn(deadline):
             handle.synchronize(deadline)
+            if handle.referee is not None:
+                handle.referee.begin_close()
             if not handle.mark_closed("is closed"):
                 handle.require_open("close")
             _nccl.announce_host_close(handle.pointer)
@@ -99,14 +114,24 @@ def close(handle: Handle, timeout: Timeout) -> None:
         raise
     announce_exception(handle.directory, sys.exception())
     if any(_kin(other) == _kin(handle) and other.rank != handle.rank for other in open_handles()):
-        return unbind_communicator(handle.pointer)
+        unbind_communicator(handle.pointer)
+        return _compare_last_calls(handle, None)  # a wait would keep the others from closing
     ranks = _closed_early.pop(_kin(handle), [])
     awaited = "the other ranks to close; all must close their communicators, in the same order"
     if _would_delay_exit():
-        start_thread(partial(_destroy, ranks, threading.Event()))
+        start_thread(partial(_destroy, ranks, None, threading.Event()))
         return None
     with waiting_in("close"):
-        return run_on_helper(partial(_destroy, ranks), deadline, _holder(handle) + awaited)
+        work = partial(_destroy, ranks, deadline if threading.main_thread().is_alive() else None)
+        return run_on_helper(work, deadline, _holder(handle) + awaited)
+
+
+def _compare_last_calls(
+    handle: Handle, deadline: Deadline | None, give_up: Callable[[], bool] = lambda: False
+) -> None:
+    if handle.referee is not None:
+        handle.referee.compare_with_all(deadline, give_up)
+        handle.referee.require_agreement("close")
 
 
 def _kin(handle: Handle) -> object:
@@ -114,7 +139,7 @@ def _kin(handle: Handle) -> object:
     return handle.origin, handle.nonblocking
 
 
-def _destroy(ranks: list[Handle], abandoned: threading.Event) -> None:
+def _destroy(ranks: list[Handle], deadline: Deadline | None, abandoned: threading.Event) -> None:
     """One thread must finalize the ranks in one group, or the first may wait for the others."""
     for handle in ranks:
         handle.lock.acquire(lambda: None)
@@ -126,6 +151,8 @@ def _destroy(ranks: list[Handle], abandoned: threading.Event) -> None:
             _nccl.limit_host_waits(handle.pointer, 0)
             for registration in handle.registrations[::-1]:
                 registration._deregister("close")
+        for handle in ranks[-1:]:  # the others did so when they closed
+            _compare_last_calls(handle, deadline, abandoned.is_set)
         if len(ranks) > 1:
             _nccl.open_group()
         for handle in ranks:

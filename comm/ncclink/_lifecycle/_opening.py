@@ -20,6 +20,7 @@ from .._watch import _stalls, _watchdog
 from .._watch._cards import own_card
 from .._watch._check_mode import checker
 from .._watch._directory import Directory, waiting_in
+from .._watch._referee import appoint_referee
 from ._blocked_calls import aborting_when
 from ._closing import abort_unseen, discard, poll
 from ._first_calls import Guard, needs_guard
@@ -75,6 +76,7 @@ def create(
         handle = new_handle(pointer, size, rank, index, True, deadline)
         handle.origin = uid
         handle.directory = Directory.from_meeting(handle, cards, differences) if cards else None
+        appoint_referee(handle)
         apply_settings(handle, settings, waited)
         return handle
 

@@ -6,94 +6,89 @@ descriptions travel in one group too, so they wait for each other no more than i
 
 import array
 import contextlib
-import hashlib
 import os
 import struct
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import combinations
 
 from .._base._errors import Error, MismatchError
-from .._bindings._tables import BY_CODE, COLLECTIVES, REDUCTIONS, TYPE_NAMES, Collective
+from .._bindings._tables import BY_CODE, COLLECTIVES, Collective
 from .._calls._channel import HEADER_BYTES, Channel
 from .._calls._group import group_for
 from .._calls._launch import PendingCall
 from .._handle._handle import Handle
+from ._differences import FACTS_BYTES, by_ranks, describe, differ
 
-_MAGIC = b"nclkchk2"
-_SHAPE_BYTES = HEADER_BYTES - 40
-_RECORD = struct.Struct(f"<8siQiiiii{_SHAPE_BYTES}s")
-_UNEVEN = 256  # added to the code of a call with sizes
+_MAGIC = b"nck3"
+_RECORD = struct.Struct(f"<4si{FACTS_BYTES}s")  # with the number of collectives in its group
+assert _RECORD.size == HEADER_BYTES
+_PLACE_BYTES = 256
 _SEND, _RECV = COLLECTIVES["send"], COLLECTIVES["recv"]
-
-
-def _digest(shape: Sequence[int]) -> bytes:
-    """Equal for shapes that lay values out alike, and empty for a flat one, which fits any."""
-    axes = [length for length in shape if length != 1]
-    if len(axes) < 2 or 0 in axes:
-        return b""
-    return b"#" + hashlib.sha256(repr(axes).encode()).hexdigest()[:12].encode()
-
-
-def _write_shape(shape: Sequence[int] | None) -> bytes:
-    digest = _digest(shape or ())
-    text = ",".join(map(str, shape or ())).encode()
-    return text if digest and len(text) <= _SHAPE_BYTES else digest
-
-
-def _read_shape(record: bytes) -> bytes:
-    return record[-_SHAPE_BYTES:].rstrip(b"\0")
-
-
-def _disagree(records: Sequence[bytes]) -> bool:
-    if len({record[:-_SHAPE_BYTES] for record in records}) > 1:
-        return True
-    shapes = set(map(_read_shape, records)) - {b""}
-    return len({_digest([*map(int, s.split(b","))]) if b"," in s else s for s in shapes}) > 1
+_Differing = list[tuple["_Comparison", list[str]]]
 
 
 class _Comparison:
     """One call, or half of a sendrecv. In the bucket it has its own record, then the others'."""
 
+    length = HEADER_BYTES  # of a record
+
     def __init__(self, call: PendingCall, operation: Collective, root: int) -> None:
-        _, self._count, self._type, self._op, _, _ = call.facts()
         self.call, self.operation, self.root = call, operation, root
         self.is_transfer = operation in (_SEND, _RECV)
-        self.size = HEADER_BYTES * (1 + (1 if self.is_transfer else call.handle.size))
+        self.ranks = [root] if self.is_transfer else range(call.handle.size)
         self.together = 1  # the collectives in its group, on its communicator
-        self.ranks_differ_in_number = False
+        self.ranks_differ_in_number = self.met_a_stranger = False
 
     @property
-    def own(self) -> bytes:
-        return self._record(self.operation, self.root).ljust(self.size, b"\0")
+    def size(self) -> int:
+        return self.length * (1 + len(self.ranks))
 
-    def _record(self, operation: Collective, root: int) -> bytes:
-        op, root = self._op * operation.reduces, root if operation.ranks else 0
-        code = operation.code + _UNEVEN * (self.call.sizes is not None)
-        facts = code, self._count, self._type, op, root, self.together, self.call.tag
-        return _RECORD.pack(_MAGIC, *facts, _write_shape(self.call.shape))
+    def record(self) -> bytes:
+        return _RECORD.pack(_MAGIC, self.together, self.call.facts(self.operation.code, self.root))
 
     def issue(self, channel: Channel, own: int) -> None:
-        others = own + HEADER_BYTES
+        others = own + self.length
         if self.is_transfer:
-            channel.issue(_SEND.code, own, own, HEADER_BYTES, self.root, None)
-            channel.issue(_RECV.code, others, others, HEADER_BYTES, self.root, None)
+            channel.issue(_SEND.code, own, own, self.length, self.root, None)
+            channel.issue(_RECV.code, others, others, self.length, self.root, None)
         else:
-            channel.issue(COLLECTIVES["all_gather"].code, own, others, HEADER_BYTES, 0, None)
+            channel.issue(COLLECTIVES["all_gather"].code, own, others, self.length, 0, None)
+
+    def by_rank(self, area: bytes) -> dict[int, bytes]:
+        records = (area[at : at + self.length] for at in range(0, self.size, self.length))
+        return dict(zip((self.call.handle.rank, *self.ranks), records, strict=True))
 
     def differences(self, area: bytes) -> list[str]:
-        rank = self.call.handle.rank
-        own, *others = (area[at : at + HEADER_BYTES] for at in range(0, self.size, HEADER_BYTES))
-        if not any(map(any, others)):
+        if not any(area[self.length :]):
             raise Error(
                 f"{self.call.caller}: NCCLINK_CHECK got no answer, as happens inside another "
                 "library's groupStart(); use `with ncclink.group()`"
             )
-        if not self.is_transfer:
-            self.ranks_differ_in_number = len({_RECORD.unpack(each)[-3] for each in others}) > 1
-            return _describe_all(dict(enumerate(others))) if _disagree(others) else []
-        if not _disagree([others[0], self._record(COLLECTIVES[self.operation.transpose], rank)]):
+        records = self.by_rank(area)
+        # A send and its recv never have the same record, so two equal ones both count.
+        distinct = records.values() if self.is_transfer else set(records.values())
+        magics, numbers, calls = zip(*map(_RECORD.unpack, distinct), strict=True)
+        self.met_a_stranger = set(magics) != {_MAGIC}
+        self.ranks_differ_in_number = len(set(numbers)) > 1
+        if self.met_a_stranger:  # whose own ledger has this exchange
+            self.call.handle.history.ledger.note_gap()
+        elif len(set(numbers)) == 1 and not any(differ(*each) for each in combinations(calls, 2)):
             return []
-        return _describe_all(dict(sorted({rank: own, self.root: others[0]}.items())))
+        return by_ranks({rank: _describe(record) for rank, record in records.items()})
+
+
+class _Places(_Comparison):
+    """For a call on which the ranks disagree. They tell each other where each has made it."""
+
+    length = _PLACE_BYTES
+
+    def record(self) -> bytes:
+        return self.call.place.encode(errors="replace")[-self.length :]
+
+    def differences(self, area: bytes) -> list[str]:
+        places = {rank: each.rstrip(b"\0") for rank, each in self.by_rank(area).items()}
+        return by_ranks({r: each.decode(errors="replace") for r, each in places.items()}, "at")
 
 
 class _SizesComparison(_Comparison):
@@ -101,16 +96,10 @@ class _SizesComparison(_Comparison):
 
     def __init__(self, call: PendingCall, operation: Collective) -> None:
         super().__init__(call, operation, 0)
-        self._sizes = call.sizes or b""
-        self.size = len(self._sizes) * (1 + call.handle.size)
+        self.length = len(self.record())
 
-    @property
-    def own(self) -> bytes:
-        return self._sizes.ljust(self.size, b"\0")
-
-    def issue(self, channel: Channel, own: int) -> None:
-        length = len(self._sizes)
-        channel.issue(COLLECTIVES["all_gather"].code, own, own + length, length, 0, None)
+    def record(self) -> bytes:
+        return self.call.sizes or b""
 
     def differences(self, area: bytes) -> list[str]:
         values, size = array.array("q", area).tolist(), self.call.handle.size
@@ -125,41 +114,18 @@ class _SizesComparison(_Comparison):
                 if sent[a][b] != received[b][a]
             ][:size]
         texts = {rank: f"{self.operation.name}(sizes={each})" for rank, each in enumerate(sent)}
-        return _by_ranks(texts) if len(set(texts.values())) > 1 else []
+        return by_ranks(texts) if len(set(texts.values())) > 1 else []
 
 
 def _describe(record: bytes) -> str:
-    magic, code, count, nccl_type, op, root, together, tag, _ = _RECORD.unpack(record)
+    magic, together, facts = _RECORD.unpack(record)
     if magic != _MAGIC:
         return "something else, or has no NCCLINK_CHECK"
-    operation = BY_CODE[code % _UNEVEN]
-    amount = f"sizes=…, count={count} in a row" if code >= _UNEVEN else f"count={count}"
-    facts = [amount, f"type={TYPE_NAMES[nccl_type]}"] * (operation.name != "barrier")
-    facts += [f"op={REDUCTIONS[op]}"] * operation.reduces
-    facts += [f"{name}={root}" for name in operation.ranks]
-    facts += [f"tag={tag}"] * bool(tag)
-    if shape := _read_shape(record).decode(errors="replace"):
-        facts.append(f"shape=({shape.replace(',', ', ')})")
-    company = f", in a group of {together} collectives" * (together > 1)
-    return f"{operation.name}({', '.join(facts)}){company}"
-
-
-def _describe_all(records: dict[int, bytes]) -> list[str]:
-    return _by_ranks({rank: _describe(record) for rank, record in records.items()})
-
-
-def _by_ranks(calls: dict[int, str]) -> list[str]:
-    ranks: dict[str, list[str]] = {}
-    for rank, text in calls.items():
-        ranks.setdefault(text, []).append(str(rank))
-    return [
-        f"{'ranks' if len(who) > 1 else 'rank'} {', '.join(who)} called {text}"
-        for text, who in ranks.items()
-    ]
+    return describe(facts) + f", in a group of {together} collectives" * (together > 1)
 
 
 def _comparisons(call: PendingCall) -> list[_Comparison]:
-    code, _, _, _, root, source = call.facts()
+    code, root, source = call.route()
     halves = [(BY_CODE[code], root)]
     if BY_CODE[code].name == "sendrecv":
         halves = [(_SEND, root), (_RECV, source)]
@@ -182,13 +148,11 @@ def _pair_up(comparisons: list[_Comparison]) -> list[_Comparison]:
     return sorted(comparisons, key=turn)
 
 
-def _compare(
-    channels: dict[Handle, Channel], plans: dict[Handle, list[_Comparison]]
-) -> list[tuple[PendingCall, list[str]]]:
+def _compare(channels: dict[Handle, Channel], plans: dict[Handle, list[_Comparison]]) -> _Differing:
     plans = {handle: plan for handle, plan in plans.items() if plan}
     for handle, plan in plans.items():
         channels[handle].reserve(sum(each.size for each in plan))
-        channels[handle].upload(b"".join(each.own for each in plan))
+        channels[handle].upload(b"".join(each.record().ljust(each.size, b"\0") for each in plan))
     if not plans:
         return []
     with group_for(next(iter(plans.values()))[0].call.caller):
@@ -202,14 +166,14 @@ def _compare(
         areas = bytes(channels[handle].download(sum(each.size for each in plan)))
         place = 0
         for each in plan:
-            found.append((each.call, each.differences(areas[place : place + each.size])))
+            found.append((each, each.differences(areas[place : place + each.size])))
             place += each.size
-    return [(call, lines) for call, lines in found if lines]
+    return [(each, lines) for each, lines in found if lines]
 
 
 def _compare_in_rounds(
     channels: dict[Handle, Channel], plans: dict[Handle, list[_Comparison]]
-) -> list[tuple[PendingCall, list[str]]]:
+) -> _Differing:
     """A rank with one collective more would pair its description with the others' data. So the
     first collective's tells how many follow, and those are only compared if that agrees.
     """
@@ -223,15 +187,20 @@ def _compare_in_rounds(
     differing = _compare(channels, first)
     for handle, plan in first.items():
         if any(each.ranks_differ_in_number for each in plan):
-            differing += [(each.call, []) for each in later.pop(handle)]
+            differing += [(each, []) for each in later.pop(handle)]
     differing += _compare(channels, later)
-    refused = {call for call, _ in differing}
+    refused = {each.call for each, _ in differing}
     uneven: dict[Handle, list[_Comparison]] = {handle: [] for handle in plans}
     for handle, plan in plans.items():
         for each in plan:
             if each.call.sizes is not None and each.call not in refused:
                 uneven[handle].append(_SizesComparison(each.call, each.operation))
-    return differing + _compare(channels, uneven)
+    differing += _compare(channels, uneven)
+    places: dict[Handle, list[_Comparison]] = {handle: [] for handle in plans}
+    for each, lines in differing:
+        if lines and not each.met_a_stranger:
+            places[each.call.handle].append(_Places(each.call, each.operation, each.root))
+    return differing + _compare(channels, places)
 
 
 def checker() -> Callable[[Sequence[PendingCall], bool], None] | None:
@@ -265,10 +234,10 @@ def _launch_agreed(
             plans[call.handle] += _comparisons(call)
             call.announce()
         for handle in channels:
-            handle.history.is_muted = True
+            handle.history.set_muted(True)
         differing = _compare_in_rounds(channels, plans)
         for handle in channels:
-            handle.history.is_muted = False
+            handle.history.set_muted(False)
         for call in calls:
             call.withdraw()
     except BaseException as error:
@@ -277,7 +246,7 @@ def _launch_agreed(
             handle.mark_cut_short("NCCLINK_CHECK", error)
         error.add_note("NCCLINK_CHECK was comparing this call with the other ranks'.")
         raise
-    refused = {call for call, _ in differing}
+    refused = {each.call for each, _ in differing}
     with group_for(calls[0].caller) if grouped else contextlib.nullcontext():
         for call in calls:
             if call not in refused:
@@ -285,5 +254,5 @@ def _launch_agreed(
     if differing:
         listed = "".join(f"\n  {line}" for _, lines in differing for line in lines)
         raise MismatchError(
-            f"{differing[0][0].caller}: the ranks disagree, so this moved no data:{listed}"
+            f"{differing[0][0].call.caller}: the ranks disagree, so this moved no data:{listed}"
         )

@@ -15,6 +15,7 @@ from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport close, usleep
 
 from .._handle._history cimport ACTIVE, History, Log, longest_report, write_report
+from .._handle._ledger cimport Excerpt, write_excerpt
 
 import os
 import socket
@@ -50,16 +51,17 @@ cdef extern from "<poll.h>" nogil:
 
 cdef enum:
     KEY = 16
+    NOBODY = -1
     CARD = 34  # an address, a port and then the key
     MOST_CLIENTS = 256
     LONGEST_STAY = 30  # seconds
     LONGEST_REMARKS = 1 << 20
 
 cdef enum:  # the parts of a statement, in order; the last two are sent only on request
-    REPORT, REMARKS, ELSEWHERE, MEETINGS, PLACED, UNPLACED, PARTS
+    EXCERPT, REPORT, REMARKS, ELSEWHERE, MEETINGS, PLACED, UNPLACED, PARTS
 
 KEY_BYTES: Final[int] = KEY
-HEAD: Final[struct.Struct] = struct.Struct(f"Qii{PARTS}I{CARD}s6x")
+HEAD: Final[struct.Struct] = struct.Struct(f"Qii{PARTS}I{CARD}s2x")
 WAIT: Final[struct.Struct] = struct.Struct(f"f{CARD}s2x")
 
 cdef struct Wait:
@@ -72,7 +74,7 @@ cdef struct Head:
     int32_t rank, size
     uint32_t lengths[PARTS]
     char card[CARD]
-    char padding[6]  # so that the report is aligned
+    char padding[2]  # so that the report is aligned
 
 cdef struct Question:
     char key[KEY]
@@ -243,13 +245,16 @@ cdef void take_next_step(Client* client, pollfd* connection) noexcept nogil:
         if length <= LONGEST_REMARKS + (longest_report(entry.log.size) if entry != NULL else 0):
             client.message = Blob(<char*>malloc(length + 1), length)
         return
-    if entry == NULL or not keep_note(entry, client.message):
+    cdef int asker = NOBODY
+    if entry != NULL and keep_note(entry, client.message):
+        asker = (<Head*>client.message.data).rank
+    else:
         free(client.message.data)
     connection.events = POLLOUT
     if entry == NULL:
         client.message = Blob(<char*>calloc(1, sizeof(uint64_t)), sizeof(uint64_t))
     else:
-        client.message = answer(entry, client.asked.wants_cards)
+        client.message = answer(entry, client.asked.wants_cards, asker)
 
 
 cdef inline char* own_card(const Entry* entry) noexcept nogil:
@@ -294,7 +299,7 @@ cdef char* put(Head* head, int part, char* end, Blob blob) noexcept nogil:
     return end + blob.length
 
 
-cdef Blob answer(const Entry* entry, bint with_cards) noexcept nogil:
+cdef Blob answer(const Entry* entry, bint with_cards, int asker) noexcept nogil:
     """A length and the statement. Needs the mutex. Its data is NULL if memory ran out."""
     cdef Blob placed = Blob(entry.placed, entry.log.size * CARD)
     cdef size_t room = longest_report(entry.log.size) + entry.remarks.length + meetings.length
@@ -303,6 +308,8 @@ cdef Blob answer(const Entry* entry, bint with_cards) noexcept nogil:
         room, other = room + sizeof(Wait), other.next
     if with_cards:
         room += placed.length + entry.unplaced.length
+    if asker != NOBODY:
+        room += sizeof(Excerpt)
     cdef uint64_t* length = <uint64_t*>malloc(sizeof(uint64_t) + sizeof(Head) + room)
     if length == NULL:
         return Blob(NULL, 0)
@@ -311,6 +318,9 @@ cdef Blob answer(const Entry* entry, bint with_cards) noexcept nogil:
     memset(head, 0, sizeof(Head))
     head.rank, head.size = entry.log.summary.rank, entry.log.size
     memcpy(head.card, own_card(entry), CARD)
+    if asker != NOBODY:
+        write_excerpt(entry.log.book, asker, entry.log.summary.state != ACTIVE, <Excerpt*>end)
+        head.lengths[<int>EXCERPT], end = sizeof(Excerpt), end + sizeof(Excerpt)
     head.lengths[<int>REPORT] = write_report(entry.log, end)
     end = put(head, REMARKS, end + head.lengths[<int>REPORT], entry.remarks)
     end = put(head, MEETINGS, put_waits(head, entry, end), meetings)
@@ -394,7 +404,7 @@ cdef class ServedHistory:
 
     def statement(self) -> bytes:
         pthread_mutex_lock(&mutex)
-        cdef Blob made = answer(&self.entry, False)
+        cdef Blob made = answer(&self.entry, False, NOBODY)
         pthread_mutex_unlock(&mutex)
         if made.data == NULL:
             raise MemoryError

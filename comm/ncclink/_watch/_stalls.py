@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from typing import cast
 
 from .._base._errors import Error, LostPeerError, NcclError, StallError
 from .._base._waiting import SLICE, seconds_waited
@@ -102,6 +103,8 @@ def explain(handle: Handle, error: BaseException) -> BaseException:
     """The error to raise in place of `error`, which has ended a wait on the handle."""
     if isinstance(error, KeyboardInterrupt):
         _note_interruption(handle, error)
+    elif handle.referee is not None and (mismatch := handle.referee.explain(error)):
+        return cast(BaseException, mismatch)
     elif type(error) is TimeoutError:
         handle.history.set_state(TIMED_OUT)
         with giving_up(handle.directory, StallError.__name__):

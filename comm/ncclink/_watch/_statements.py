@@ -27,9 +27,9 @@ class Statement:
         self.calls, self.rank, self.size, *lengths, self.card = HEAD.unpack_from(data)
         ends = list(itertools.accumulate(lengths, initial=HEAD.size))
         self.is_whole = ends[-1] == len(data) and 0 <= self.rank < self.size
-        self.data, self._remarks, self._waits, meeting, self._placed, self._unplaced = (
-            data[start:end] for start, end in itertools.pairwise(ends)
-        )
+        parts = (data[start:end] for start, end in itertools.pairwise(ends))
+        self.excerpt = next(parts)  # of its ledger, and only in an answer
+        self.data, self._remarks, self._waits, meeting, self._placed, self._unplaced = parts
         self.meeting = meeting.decode(errors="replace")  # a call such as `init`, or nothing
 
     @staticmethod

@@ -64,7 +64,10 @@ class _Watchdog:
     def _look_at_all(self) -> None:
         for handle in self._open():
             try:
-                if handle.refusal is None:
+                # After a mismatch the program may hang in a wait of its own, and never hear of it.
+                if handle.refusal is None or (
+                    handle.on_stall and handle.referee and handle.referee.verdict
+                ):
                     self._look(handle)
             except Error:  # a capture is in the way, or CUDA has failed, which the next call shows
                 continue

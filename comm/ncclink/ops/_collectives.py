@@ -14,18 +14,31 @@ from ._dispatch import _native
 from ._dispatch._arguments import dense_tensor, plain_int, plain_sizes, restore_dim
 from ._dispatch._errors import raise_real_error
 from ._dispatch._group_names import Group, name_and_size, rank_in
-from ._dispatch._operators import OPERATORS
+from ._dispatch._operators import OPERATORS, Operator
+from ._dispatch._roles import role_here
 
 Sizes = list[int] | tuple[int, ...] | Tensor | None
 
 
-def _run(name: str, x: Tensor, group: Group, later: tuple[Any, ...], async_op: bool) -> Tensor:
+def _begin(
+    operator: Operator, x: Tensor, others: tuple[Any, ...], async_op: bool, dim: int = 0
+) -> Tensor:
     """To a type checker a `Pending` is a tensor, since it can be used as one."""
+    if async_op:
+        return cast(Tensor, _pending.start(operator, x, others, dim))
+    return restore_dim(call(operator, x, others), dim) if dim else call(operator, x, others)
+
+
+def _run_with_role(operator: Operator, *arguments: Any) -> Tensor:
+    if is_dynamo_compiling():
+        return _begin(operator, *arguments)
+    with role_here():
+        return _begin(operator, *arguments)
+
+
+def _run(name: str, x: Tensor, group: Group, later: tuple[Any, ...], async_op: bool) -> Tensor:
     operator = OPERATORS[name]
-    others = name_and_size(operator.caller, group) + later
-    return (
-        cast(Tensor, _pending.start(operator, x, others)) if async_op else call(operator, x, others)
-    )
+    return _run_with_role(operator, x, name_and_size(operator.caller, group) + later, async_op)
 
 
 def _run_uneven(name: str, x: Tensor, others: tuple[Any, ...], dim: int, async_op: bool) -> Tensor:
@@ -38,9 +51,7 @@ def _run_uneven(name: str, x: Tensor, others: tuple[Any, ...], dim: int, async_o
                 raise ValueError(f"{operator.caller}: dim={dim} is out of range for {axes} axes")
             dim %= axes  # `vmap` may add a last axis
         x = x.movedim(dim, 0)
-    if async_op:
-        return cast(Tensor, _pending.start(operator, x, others, dim))
-    return restore_dim(call(operator, x, others), dim)
+    return _run_with_role(operator, x, others, async_op, dim)
 
 
 def all_reduce(x: Tensor, group: Group, op: Reduction = "sum", *, async_op: bool = False) -> Tensor:

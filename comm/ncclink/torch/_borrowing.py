@@ -20,6 +20,7 @@ from .._watch._directory import Directory
 from .._watch._introductions import for_loan
 from ._backend._versions import ours_behind
 from ._compat import groups, tensors
+from ._referees import referee_of
 
 # A program may borrow a group afresh at every step, and its ranks need only find each other once.
 _directories: weakref.WeakKeyDictionary[dist.ProcessGroup, Directory] = weakref.WeakKeyDictionary()
@@ -69,7 +70,9 @@ def lend_handle(group: object, device: int | None) -> Loan | None:
 
 
 def _introduce(group: Any, handle: Handle) -> None:
-    """Lets the group's ranks that borrow it ask each other about a stall."""
+    """Lets the group's ranks that borrow it ask each other about a stall, and compare ops."""
+    if (referee := referee_of(group, "cuda")) is not None:
+        referee.take_on(handle)
     if (store := group.get_group_store()) is not None:
         handle.directory = for_loan(store, _directories.get(group), handle)
         if handle.directory is not None:

@@ -102,6 +102,7 @@ static void run_kernel(void *context) {
     if (!result && !is_stopped(comm)) result = run_transfers(comm, kernel->tasks);
     if (!result || is_stopped(comm)) return;
     /* The host library has noticed that the ranks disagree. NCCL would hang, or mix them up. */
+    if (getenv("STANDIN_NOTICES_NOTHING")) return; /* with the results left as they were */
     fprintf(stderr, "simulated NCCL: %s\n", thread_error());
     abort();
 }

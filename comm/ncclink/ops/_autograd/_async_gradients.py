@@ -15,6 +15,7 @@ from torch import Tensor
 from ...torch._compat import dispatcher
 from .._dispatch import _arguments
 from .._dispatch._operators import pack, unpack, waits_dim
+from .._dispatch._roles import backward_of
 from . import _gradients
 from ._nodes import link
 from ._order import Turn
@@ -40,7 +41,8 @@ def record_start(name: str, x: Tensor, ticket: Tensor, packed: Sequence[Any]) ->
         mirrored = pack(*_gradients.transposed(operator, others))
         _per_thread.wait_issues = turn is not None and turn.take()
         try:
-            result = _call("wait", grad, like, given, *mirrored)
+            with backward_of(turn):
+                result = _call("wait", grad, like, given, *mirrored)
         finally:
             _per_thread.wait_issues = False
         return _gradients.after_transpose(operator, shape, result)
@@ -66,6 +68,7 @@ def record_wait(ticket: Tensor, y: Tensor, rest: Sequence[Any]) -> Tensor:
         grad = grad.movedim(dim, 0) if dim else grad
         grad = _gradients.before_transpose(operator, others, shape, grad)
         is_due = own.take() if own else may_go_ahead and of_start.take_ahead()
-        return _call("start" if is_due else "_hold", grad, *mirrored)
+        with backward_of(own or of_start):
+            return _call("start" if is_due else "_hold", grad, *mirrored)
 
     return link(ticket, y, y, transpose, lambda tangent: _call("wait", tangent, *rest), own)

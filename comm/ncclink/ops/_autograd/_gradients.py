@@ -15,6 +15,7 @@ from ..._base._errors import UnsupportedError
 from ...torch._compat import dispatcher
 from .._dispatch import _direct
 from .._dispatch._operators import OPERATORS, Operator
+from .._dispatch._roles import backward_of
 from ._nodes import link
 from ._order import Turn, note_op
 
@@ -75,5 +76,6 @@ def after_transpose(operator: Operator, shape: Any, grad: Tensor) -> Tensor:
 def _backward(operator: Operator, others: Others, shape: Any, turn: Turn, grad: Tensor) -> Tensor:
     transpose, mirrored = transposed(operator, others)
     turn.take()
-    grad = call(transpose, before_transpose(operator, others, shape, grad), mirrored)
+    with backward_of(turn):
+        grad = call(transpose, before_transpose(operator, others, shape, grad), mirrored)
     return after_transpose(operator, shape, grad)

@@ -8,6 +8,8 @@ if autograd reaches it while a later op of the same pass has not run.
 
 cimport cython
 
+from .._dispatch._roles cimport Role, current_role
+
 import weakref
 from typing import Any
 
@@ -43,9 +45,13 @@ cdef class Turn:
     cdef long long number, hidden_before
     cdef list taken_in  # the latest backward passes that have issued the op
     cdef object node, channel, group
+    cdef readonly tuple in_ledger  # the turns there that its backward names, or None
 
     def __init__(self, group: str | None, bint is_on_gpu) -> None:
         global latest, count
+        cdef Role role = current_role()
+        if role is not None:
+            self.in_ledger = role.turns[0], role.turns[1]
         if (entry := _group_names.by_name.get(group)) is not None:
             # Backward needs the group, which may be a temporary such as `borrow(pg)`.
             self.group, self.channel = entry.group(), entry.channel

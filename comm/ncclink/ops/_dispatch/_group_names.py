@@ -44,7 +44,7 @@ class Entry:
         # communicator and a process group always might, since either can be made from the other.
         if isinstance(group, Communicator):
             self.size, self.rank = group.size, group.rank
-            self.channel = "communicator", group.unsafe_get_ptr()
+            self.channel = "communicator", open_handle(group, "register").pointer
         else:
             self.size, self.rank = group.size(), group.rank()
             self.channel = "process group", self.key
@@ -66,7 +66,7 @@ class Entry:
             handle = open_handle(group, "register")
             _native.bind_communicator(name, self.key, handle, self.group, self.open)
         else:
-            _native.bind_process_group(name, self.key, self.size, self.rank)
+            _native.bind_process_group(name, self.key, self.size, self.rank, self.open)
         if name not in self.names:
             self.names.append(name)
         by_name[name] = by_id[self._id] = by_key[self.key] = self

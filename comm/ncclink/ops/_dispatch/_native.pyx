@@ -1,7 +1,7 @@
 """The bridge to the operator library (`comm/native`), whose kernels call back for our groups."""
 
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport strncpy
 
 from ..._arrays._dtypes cimport from_name
@@ -13,6 +13,7 @@ from ..._bindings._call cimport (
     OUT_OF_MEMORY,
     RUN_FAILED,
     UNKNOWN_NAME,
+    UNLABELLED,
     Call,
     DType,
     Failure,
@@ -28,6 +29,8 @@ from ..._calls._launch cimport check_float8_reduction, launch
 from ..._calls._streams cimport learn_stream
 from ..._communicator cimport open_handle
 from ..._handle._handle cimport Handle
+from ..._handle._ledger cimport Ledger, enter_call, find_turns
+from ._roles cimport Role, current_role
 
 import array
 import threading
@@ -38,6 +41,8 @@ from ..._base import _adapters
 from ..._base._errors import ClosedError, Error, UnsupportedError
 from ..._base._waiting import Deadline
 from ..._calls import _launch
+from ...torch import _referees
+from ...torch._backend._versions import ours_behind
 
 
 cdef extern from "rules.h":
@@ -77,6 +82,7 @@ cdef object per_thread = threading.local()
 cdef list CALLERS = [caller_of(&operators[number]).decode() for number in range(OPERATORS)]
 # By key: a weak reference to the communicator, and a function of the caller that says it is gone.
 cdef dict communicators = {}
+cdef dict process_groups = {}  # by key: a function of the caller that gives the open group
 
 
 def list_operators() -> list[tuple[str, str, int, bool, bool, str]]:
@@ -114,13 +120,17 @@ def bind_communicator(
     bind(name.encode(), &member)
 
 
-def bind_process_group(str name, size_t key, int size, int rank) -> None:
-    cdef Member member = Member(size, rank, -1, True, NULL, key, bridge.run_on_process_group)
+def bind_process_group(
+    str name, size_t key, int size, int rank, open_group: Callable[[str], object]
+) -> None:
+    cdef Member member = Member(size, rank, -1, True, NULL, key, serve)
+    process_groups[key] = open_group
     bind(name.encode(), &member)
 
 
 def unbind(size_t key, names: Iterable[str]) -> None:
     communicators.pop(key, None)
+    process_groups.pop(key, None)
     for name in names:
         bridge.unbind(name.encode(), key)
 
@@ -220,13 +230,27 @@ cdef HeldTensor hold(Tensor tensor):
     return held
 
 
-cdef int run_request(size_t key, Request* request) except -1:
-    cdef Call* call = &request.call
+cdef int run_request(const Member* member, Request* request) except? -1:
     cdef str caller = CALLERS[request.number]
-    cdef tuple found = communicators.get(key)
-    if found is None:
-        raise ClosedError(f"{caller}: the group is closed")
-    cdef Handle handle = open_handle(found[0]() or found[1](caller), caller)
+    cdef Role role = current_role()
+    if role is not None:
+        request.call.label, request.call.details = role.label, role.details
+    if (found := communicators.get(member.key)) is not None:
+        return run_on_handle(open_handle(found[0]() or found[1](caller), caller), caller, request)
+    if (open_group := process_groups.get(member.key)) is not None:
+        return run_on_group(open_group(caller), caller, member, request)
+    raise ClosedError(f"{caller}: the group is closed")
+
+
+cdef int note_turns(Ledger ledger, const Call* call) except -1:
+    """For an op that has just been entered in the ledger."""
+    if call.label != UNLABELLED:
+        find_turns(&ledger.book, call, current_role().turns)
+    return 0
+
+
+cdef int run_on_handle(Handle handle, str caller, Request* request) except -1:
+    cdef Call* call = &request.call
     if open_groups and current_group() is not None:
         raise UnsupportedError(
             f"{caller}: an op cannot run inside `with ncclink.group()`, since its result would not "
@@ -242,20 +266,77 @@ cdef int run_request(size_t key, Request* request) except -1:
         stream = _adapters.hooks_of("torch").current_stream(handle.device)
         learn_stream(handle, call.stream, stream if stream.cuda_stream == call.stream else None)
     cdef bint was_usable = handle.refusal is None
-    shape = None
-    if handle.compare is not None:
-        shape = [request.shape[axis] for axis in range(call.sizes != NULL, request.dimensions)]
+    cdef Ledger ledger = handle.history.ledger
+    cdef uint64_t skipped = ledger.book.skipped
+    cdef bint is_on_torch_group = not handle.owned and handle.referee is not None
+    if is_on_torch_group:
+        handle.referee.before_op(caller)
     try:
-        return launch(handle, caller, call, None, None, False, shape)
+        launch(handle, caller, call, None, None, False)
     except BaseException:
         if was_usable and handle.refusal is not None:  # NCCL's own thread may still get to them
             handle.work.pin(hold(request.send), hold(request.recv))
         raise
+    if is_on_torch_group:  # its ledger skips every call, and takes only ops
+        ledger.book.skipped = skipped
+        enter_call(&ledger.book, call)
+    note_turns(ledger, call)
+    if is_on_torch_group:
+        handle.referee.after_op()
+    return 0
 
 
-cdef int serve_with_gil(size_t key, Request* request) noexcept with gil:
+cdef int run_on_group(group, str caller, const Member* member, Request* request) except? -1:
+    """It returns -1 without an exception if the thread's failure is set."""
+    cdef int failed = 0
+    if request.call.operation == OP_BARRIER:
+        referees = _referees.all_of(group)
+        for referee in referees:
+            referee.require_agreement(caller)
+        with nogil:
+            failed = bridge.run_on_process_group(member, request)
+        for referee in () if failed else referees:
+            referee.compare_at_barrier(Deadline(caller, None))
+        return failed
+    device_type = "cuda" if request.call.on_stream else "cpu"
+    if (ours := ours_behind(group, device_type)) is not None:
+        return run_on_ours(open_handle(ours.communicator(caller), caller), caller, member, request)
+    if (referee := _referees.referee_of(group, device_type)) is not None:
+        referee.before_op(caller)
+    with nogil:
+        failed = bridge.run_on_process_group(member, request)
+    if referee is not None and not failed:
+        enter_call(&(<Ledger?>referee.ledger).book, &request.call)
+        note_turns(referee.ledger, &request.call)
+        referee.after_op_through_torch()
+    elif referee is not None:
+        referee.inquire()
+        referee.require_agreement(caller)
+    return failed
+
+
+cdef int run_on_ours(Handle handle, str caller, const Member* member, Request* request) except? -1:
+    """The ledger gets the op itself, and not the flat bytes that our backend is given."""
+    cdef int failed
+    cdef Ledger ledger = handle.history.ledger
+    cdef uint64_t skipped
+    with handle.turn(Deadline(caller, handle.timeout)):
+        skipped = ledger.book.skipped
+        ledger.book.muted += 1
+        with nogil:
+            failed = bridge.run_on_process_group(member, request)
+        ledger.book.muted -= 1
+        if not failed:
+            ledger.add(&request.call)
+            note_turns(ledger, &request.call)
+        elif ledger.book.skipped != skipped:
+            ledger.note_gap()
+    return failed
+
+
+cdef int serve_with_gil(const Member* member, Request* request) noexcept with gil:
     try:
-        return run_request(key, request)
+        return run_request(member, request)
     except BaseException as error:
         fail_kernel(error)
         return -1
@@ -267,6 +348,6 @@ cdef extern from "Python.h":
 
 cdef int serve(const Member* member, Request* request) noexcept nogil:
     if python_is_running():
-        return serve_with_gil(member.key, request)
+        return serve_with_gil(member, request)
     strncpy(bridge.failure().text, "the group ended with Python", FAILURE_BYTES)
     return -1

@@ -197,12 +197,14 @@ class Collectives(Lifetime):
     def gather(self, lists: Lists, xs: Tensors, opts: Any = None) -> Started:
         x = _only("gather", xs)
         receives = _transfers([], self._on_root("gather", lists, x, opts))
-        return self._submit("gather", opts, Request("send", x, None, rank=_root(opts)), *receives)
+        send = Request("send", x, None, rank=_root(opts), whole="gather")
+        return self._submit("gather", opts, send, *receives)
 
     def scatter(self, outs: Tensors, lists: Lists, opts: Any = None) -> Started:
         out = _only("scatter", outs)
         sends = _transfers(self._on_root("scatter", lists, out, opts), [])
-        return self._submit("scatter", opts, *sends, Request("recv", None, out, rank=_root(opts)))
+        receive = Request("recv", None, out, rank=_root(opts), whole="scatter")
+        return self._submit("scatter", opts, *sends, receive)
 
     def alltoall(self, outs: Tensors, xs: Tensors, opts: Any = None) -> Started:
         own = xs[self.rank()] if len(xs) == self.size() else torch.empty(0)
@@ -226,7 +228,7 @@ class Collectives(Lifetime):
         if is_given:
             handle.excused_until = time.monotonic() + deadline.seconds
         if getattr(opts, "asyncOp", False) and not _nccl.is_host():
-            byte = torch.empty(1, dtype=torch.uint8, device=torch.device("cuda", handle.device))
+            byte = torch.zeros(1, dtype=torch.uint8, device=torch.device("cuda", handle.device))
             work = self._submit("barrier", opts, Request("barrier", byte, None))
             if work is not None:
                 work.host_timeout = deadline.seconds

@@ -28,6 +28,7 @@ from ..._calls._launch import hold_until_done, start_barrier
 from ..._communicator import Communicator
 
 cdef dict CODES = {name: each.code for name, each in COLLECTIVES.items()}
+cdef tuple SMALL_INTEGERS = (torch.int8, torch.uint8)
 cdef set SHRINKING = {name for name, each in COLLECTIVES.items() if each.cuts and not each.joins}
 
 
@@ -36,19 +37,20 @@ cdef class Request:
     """One call of the communicator. `x` or `out` may be a list, which stands for its joined parts.
 
     `rank` is the root or the peer. `sizes` has the lengths of the input's and the output's parts.
+    `whole` names the collective that is made of this transfer with its root, and of others.
     """
 
-    cdef str name
+    cdef str name, whole
     cdef Operation operation
     cdef object x, out, op, rank, sizes
     cdef int tag
 
     def __init__(
         self, str name, x: object, out: object, op: object = None, rank: int = 0,
-        sizes: tuple[Sequence[int], Sequence[int]] | None = None, int tag=0,
+        sizes: tuple[Sequence[int], Sequence[int]] | None = None, int tag=0, str whole=None,
     ) -> None:
         self.name, self.operation, self.x, self.out = name, <Operation><int>CODES[name], x, out
-        self.op, self.rank, self.sizes, self.tag = op, rank, sizes, tag
+        self.op, self.rank, self.sizes, self.tag, self.whole = op, rank, sizes, tag, whole
 
     cdef bint is_transfer(self) noexcept:
         return self.operation == OP_SEND or self.operation == OP_RECV
@@ -58,9 +60,8 @@ cdef class Request:
         if self.operation == OP_BARRIER:
             start_barrier(handle, x.data_ptr(), stream.cuda_stream)
         elif self.is_transfer():
-            if open_groups and current_group() is not None:
-                current_group().tag = self.tag  # for NCCLINK_CHECK, since NCCL has no tags
-            transfer(handle, name, self.operation, out if x is None else x, self.rank, stream, True)
+            x = out if x is None else x
+            transfer(handle, name, self.operation, x, self.rank, stream, True, self.tag)
         else:
             if (self.sizes is not None or name in SHRINKING) and x.ndim != 1:
                 x = x.view(-1)  # torch cuts these by their number of elements, not along an axis
@@ -163,14 +164,20 @@ cdef class Batch:
             request.x = torch.cat(parts, out=whole)  # with `out`, autocast leaves it alone
         if x is not None and not self.is_plain("x", request.x):
             request.x = request.x.detach().resolve_conj().resolve_neg().contiguous()
+        cdef bint widens = request.op == "avg" and request.x.dtype in SMALL_INTEGERS
+        widens = widens and request.x.dtype == out.dtype  # their sum would overflow
+        if widens:
+            request.x = request.x.to(torch.int32)
         if type(out) is list:
             lengths = [part.numel() for part in out]
+            if request.x.ndim > 1 and any([part.shape != x.shape for part in out]):
+                request.x = request.x.view(-1)  # so that the ranks' shapes are not compared
             request.out = out[0].new_empty(sum(lengths))
             copies += zip(out, request.out.split_with_sizes(lengths))
         elif out is x:
             request.out = request.x
-        elif out is not None and not self.is_plain("out", out):
-            request.out = out.new_empty(out.shape)
+        elif out is not None and (not self.is_plain("out", out) or widens):
+            request.out = out.new_empty(out.shape, dtype=torch.int32 if widens else None)
         if request.x is not x:
             self.staged.append(request.x)
         if request.out is not out:
@@ -182,14 +189,16 @@ cdef class Batch:
     cdef int issue(self, list requests, stream) except -1:
         cdef Handle handle = self.launcher.handle
         cdef Request request = requests[0]
-        # A transfer needs a group for its tag to be compared, or to reach this rank itself.
-        if len(requests) == 1 and not (
-            request.is_transfer() and (handle.compare is not None or request.rank == handle.rank)
-        ):
-            return request.issue(handle, stream)
-        with group_for(self.caller):
-            for request in requests:
-                request.issue(handle, stream)
+        # A transfer needs a group to reach this rank itself.
+        if len(requests) == 1 and not (request.is_transfer() and request.rank == handle.rank):
+            request.issue(handle, stream)
+        else:
+            with group_for(self.caller):
+                for request in requests:
+                    request.issue(handle, stream)
+        for request in requests:
+            if request.whole is not None:
+                handle.history.ledger.add_whole(CODES[request.whole], request.rank)
         return 0
 
     cdef int issue_aside(self, list requests, list copies) except -1:

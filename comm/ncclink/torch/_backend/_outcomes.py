@@ -72,8 +72,9 @@ def _outcome(launcher: Launcher, end: Event, limit: float) -> str | None:
     try:
         if end.is_done():
             return _failure_of(handle) if was_cut_short(handle) else "SUCCESS"
-        handle.require_open("get_future_result")
     except Error:
+        return _failure_of(handle)
+    if handle.is_closed() or handle.refusal is not None:  # which is for the user's call to raise
         return _failure_of(handle)
     if handle.poll_error():
         launcher.has_reported_error = True

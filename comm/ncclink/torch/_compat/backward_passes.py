@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import changed, dispatcher, frames, needed_for
+from . import changed, dispatcher, frames, if_present, needed_for
 
 _C: Any = torch._C
 _GRADIENTS, _THREADS = "the gradient of an op", "the gradient of ops from several threads"
@@ -18,6 +18,10 @@ _FIRST = 1 << 63  # a leaf's node has a number above this, and so runs as soon a
 def current_pass() -> int:
     """A number that grows from pass to pass, or -1 outside one."""
     return int(_C._current_graph_task_id())
+
+
+# The same, for a caller that can do without it.
+pass_or_none = if_present(lambda: _C._current_graph_task_id) or (lambda: None)
 
 
 @dispatcher.hide_from_dynamo

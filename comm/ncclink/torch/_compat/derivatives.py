@@ -82,5 +82,11 @@ def is_in_a_function() -> bool:
 
 
 @dispatcher.hide_from_dynamo
+def is_in_checkpoint() -> bool:
+    """Whether one that is not reentrant may be running its function. False if we cannot tell."""
+    return torch.is_grad_enabled() and isinstance(_top_hooks(True), tuple)
+
+
+@dispatcher.hide_from_dynamo
 def is_in_function_or_checkpoint() -> bool:
     return _top_hooks(True) is not None or is_in_a_function()

@@ -51,6 +51,14 @@ def was_destroyed(group: object) -> bool:
         return False
 
 
+def count_calls(backend: Any) -> int | None:
+    """How many collectives torch has run on it, or None if that cannot be told."""
+    try:
+        return int(backend._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):
+        return None
+
+
 def real_group(group: Any) -> Any:
     """Tracing can wrap a process group in a `FakeScriptObject`."""
     return getattr(group, "real_obj", group)

@@ -39,7 +39,8 @@ typedef struct {
 typedef struct {
     uint64_t era; /* ranks are compared only if theirs are equal, and not 0 */
     uint64_t arrived, settled; /* how many barriers it has reached, and has compared at */
-    uint32_t has_gaps, has_transfers;
+    uint32_t has_ended;        /* calls may be missing from here on, so it takes no more */
+    uint32_t has_transfers;
 } Standing;
 
 typedef struct {
@@ -125,6 +126,7 @@ static inline void end_change(uint64_t *stamp, uint64_t value) {
 #define COPY_BODY(to, from, size) memcpy((uint64_t *)(to) + 1, (const uint64_t *)(from) + 1, (size) - 8)
 
 static inline __attribute__((always_inline)) void enter(Book *book, Fingerprint *lane, Facts facts) {
+    if (book->standing.has_ended) return;
     Facts *slot = &book->latest[++book->number % LEDGER_LENGTH];
     facts.number = BUSY, facts.turn = lane->turn + 1, facts.unseen += book->unseen;
     begin_change(&slot->number), begin_change(&lane->turn);
@@ -137,7 +139,7 @@ static inline __attribute__((always_inline)) void enter_collective(Book *book, F
     enter(book, &book->collectives, facts);
     book->made_of_transfers += is_made_of_transfers(facts.operation);
     uint64_t turn = book->collectives.turn;
-    if (turn % MARK_EVERY) return;
+    if (turn % MARK_EVERY || book->standing.has_ended) return;
     Fingerprint *mark = &book->marks[__builtin_ctzll(turn / MARK_EVERY) % MARKS];
     begin_change(&mark->turn);
     COPY_BODY(mark, &book->collectives, sizeof *mark);
@@ -226,7 +228,6 @@ static inline void write_excerpt(const Book *book, int peer, bool has_left, Exce
     copy_record(&excerpt->received, &book->received[peer], sizeof(Fingerprint));
     for (int i = 0; i < MARKS; i++) copy_record(&excerpt->marks[i], &book->marks[i], sizeof(Fingerprint));
     for (int i = 0; i < LEDGER_LENGTH; i++) copy_record(&excerpt->latest[i], &book->latest[i], sizeof(Facts));
-    /* Last, since these are set before the calls that they excuse. */
-    excerpt->standing.has_gaps = __atomic_load_n(&book->standing.has_gaps, __ATOMIC_RELAXED);
+    /* Last, since it is set before the calls that it excuses. */
     excerpt->standing.has_transfers = __atomic_load_n(&book->standing.has_transfers, __ATOMIC_RELAXED);
 }

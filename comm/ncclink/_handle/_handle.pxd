@@ -58,7 +58,7 @@ cdef class Handle:
 
     cdef inline void enter_in_ledger(self, const Call* call) noexcept:
         if self.work.was_captured:  # nobody sees a graph's replays
-            self.history.ledger.book.standing.has_gaps = True
+            self.history.ledger.book.standing.has_ended = True
         self.history.ledger.add(call)
 
     cpdef int require_open(self, str caller) except -1

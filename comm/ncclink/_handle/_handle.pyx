@@ -241,6 +241,8 @@ cdef class Handle:
             if async_state(self.pointer) == SUCCESS:
                 self.history.retract()
                 self.known_calls.clear()  # the call may have failed before it connected
+                if self.referee is not None and error.code == _nccl.INVALID_USAGE:
+                    raise self.referee.explain(error) or error from None
                 raise
             self.mark_failed(error)
             raise self.diagnose(self, error) from None

@@ -120,7 +120,7 @@ cdef class History:
         self.log.summary.finished = min(self.log.summary.finished, self.log.summary.number - 1)
 
     cpdef void note_gap(self) noexcept:
-        self.log.summary.has_gaps = self.ledger.book.standing.has_gaps = True
+        self.log.summary.has_gaps = self.ledger.book.standing.has_ended = True
 
     cpdef void set_muted(self, bint is_muted) noexcept:
         """For calls of our own that the user's calls lead to, on every rank alike."""
@@ -157,7 +157,7 @@ cdef class History:
         """Forgets the calls that have begun, which NCCL will not run."""
         cdef Summary* summary = &self.log.summary
         cdef Entry* entry
-        self.ledger.book.standing.has_gaps = True  # a peer may have got a part of them
+        self.ledger.book.standing.has_ended = True  # a peer may have got a part of them
         while summary.number > self.returned and not self.is_muted:
             entry = &self.log.entries[(summary.number - 1) % LENGTH]
             if entry.number != summary.number:  # there were more than the history holds

@@ -19,7 +19,7 @@ cdef extern from "ledger.h" nogil:
         uint64_t values[OPTIONAL_FACTS]
     ctypedef struct Standing:
         uint64_t era, arrived, settled
-        uint32_t has_gaps, has_transfers
+        uint32_t has_ended, has_transfers
     ctypedef struct Book:
         Standing standing
         int size, rank, muted

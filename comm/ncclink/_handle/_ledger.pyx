@@ -39,8 +39,8 @@ cdef class Ledger:
         return self.book.collectives.turn
 
     @property
-    def has_gaps(self) -> bool:
-        return bool(self.book.standing.has_gaps)
+    def has_ended(self) -> bool:
+        return bool(self.book.standing.has_ended)
 
     @property
     def era(self) -> int:
@@ -51,8 +51,8 @@ cdef class Ledger:
         return self.book.standing.arrived
 
     def note_gap(self) -> None:
-        """It may lack some calls, so it is never compared again."""
-        self.book.standing.has_gaps = True
+        """It may miss a call from now on, so only those that it has already are compared."""
+        self.book.standing.has_ended = True
 
     def set_era(self, uint64_t era) -> None:
         self.book.standing.era = era
@@ -63,9 +63,6 @@ cdef class Ledger:
 
     def mute(self) -> None:
         self.book.muted += 1
-
-    def unmute(self) -> None:
-        self.book.muted -= 1
 
     def arrive(self, uint64_t stage) -> None:
         self.book.standing.arrived = stage
@@ -104,8 +101,6 @@ cdef class Ledger:
         cdef Book* book = &self.book
         cdef uint64_t collectives = condense(&book.collectives), transfers = 0
         cdef uint64_t size = book.size, rank = book.rank, peer
-        if book.standing.has_gaps:
-            return 0, 0
         for peer in range(size if book.standing.has_transfers else 0):
             transfers += scramble(rank * size + peer) * condense(&book.sent[peer])
             transfers -= scramble(peer * size + rank) * condense(&book.received[peer])

@@ -291,7 +291,7 @@ class Standing(NamedTuple):
     era: int
     arrived: int
     settled: int
-    has_gaps: bool
+    has_ended: bool
     has_left: bool
 
 
@@ -300,7 +300,7 @@ def read_standing(bytes excerpt not None) -> Standing | None:
     if len(excerpt) != sizeof(Excerpt):
         return None
     return Standing(
-        it.standing.era, it.standing.arrived, it.standing.settled, bool(it.standing.has_gaps),
+        it.standing.era, it.standing.arrived, it.standing.settled, bool(it.standing.has_ended),
         bool(it.has_left),
     )
 

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 from .._base._errors import MismatchError, NcclError
 from .._base._waiting import Deadline, start_thread
@@ -42,7 +42,7 @@ class Referee:
         self.is_among_ours = False  # no rank can be another library, so a barrier may carry more
         self._comparisons: dict[int, Comparison] = {}
         self._not_awaited: set[int] = set()  # ranks that were once waited for in vain
-        self._notes_read = self._entries_compared = self._last_peer = 0
+        self._notes_read = self._entries_compared = self._entries_at_barrier = self._last_peer = 0
         self._due: float | None = None
 
     def error(self, message: str) -> MismatchError:
@@ -77,10 +77,10 @@ class Referee:
             self._notes_read = notes
 
     def inquire(self) -> None:
-        """After a peer has left. It may have been told before this rank was."""
+        """After a failure, which a difference may have caused that this rank has yet to hear of."""
         self.listen()
         if self.verdict is None and self.directory is not None and self.is_ready():
-            self._hear(self._ask(self.directory, None).values())
+            self._compare(self.directory, None)
 
     def explain(self, error: BaseException) -> MismatchError | None:
         """The error to raise in place of a timeout or a failure that a mismatch has caused."""
@@ -116,7 +116,7 @@ class Referee:
 
     # ---- Comparing ----
 
-    def _compare(self, directory: Directory, ranks: Collection[int]) -> dict[int, Standing | None]:
+    def _compare(self, directory: Directory, ranks: list[int] | None) -> dict[int, Standing | None]:
         """Gives None for a rank that may answer later, and leaves out one that will not."""
         ledger, standings = directory.served.history.ledger, dict[int, Standing | None]()
         answers = self._ask(directory, ranks)
@@ -128,12 +128,9 @@ class Referee:
             standings[rank] = standing = (
                 standing if standing and standing.era == ledger.era else None
             )
-            if isinstance(answer, Silence) or standing is None or standing.has_gaps:
-                continue
-            own = ledger.excerpt(rank)
-            if not ledger.has_gaps:
+            if isinstance(answer, Statement) and standing is not None:
                 comparison = self._comparisons.setdefault(rank, Comparison(directory.rank, rank))
-                if text := comparison.find_difference(own, answer.excerpt):
+                if text := comparison.find_difference(ledger.excerpt(rank), answer.excerpt):
                     self._fail(directory, text, True)
         return standings
 
@@ -143,7 +140,7 @@ class Referee:
         if (directory := self.directory) is None or self.verdict is not None:
             return
         ledger = directory.served.history.ledger
-        if ledger.number == self._entries_compared or ledger.has_gaps:
+        if ledger.number == self._entries_compared:
             return
         self._due = self._due or now + _PERIOD
         if now >= self._due and self.is_ready():
@@ -156,7 +153,7 @@ class Referee:
         standing = standings.get(rank)
         if standing is None:
             return rank not in standings
-        return has_all or standing.has_gaps or standing.has_left
+        return has_all or standing.has_ended or standing.has_left
 
     def _compare_collectives(self, directory: Directory) -> bool:
         """With the next rank, and with those after it while they cannot vouch for every fact."""
@@ -167,7 +164,7 @@ class Referee:
             if comparison.collectives < made:
                 standings = self._compare(directory, [rank])
                 is_done &= self._is_done(rank, standings, comparison.collectives >= made)
-                if (standing := standings.get(rank)) is None or standing.has_gaps:
+                if (standing := standings.get(rank)) is None or standing.has_ended:
                     continue
             if not comparison.is_partial:
                 break
@@ -197,10 +194,12 @@ class Referee:
             ledger.settle()
 
     def compare_at_barrier(self, deadline: Deadline) -> None:
-        if self.directory is not None and not self.directory.served.history.ledger.has_gaps:
+        if self.directory is not None:
             ledger = self.directory.served.history.ledger
             ledger.arrive(ledger.arrived + 1)
-            self.compare_with_all(deadline)
+            if not ledger.has_ended or ledger.number != self._entries_at_barrier:
+                self._entries_at_barrier = ledger.number
+                self.compare_with_all(deadline)
         self.listen()
         self.require_agreement(deadline.caller)
 
@@ -229,7 +228,7 @@ class Referee:
             while ranks and self.verdict is None:
                 standings, late = self._compare(directory, asked), []
                 for rank, each in standings.items():
-                    if each and (each.has_gaps or (each.has_left and each.arrived != _CLOSING)):
+                    if each and (each.has_ended or (each.has_left and each.arrived != _CLOSING)):
                         continue
                     if each is None or not is_there(each):
                         late.append(rank)

@@ -244,7 +244,7 @@ cdef int run_request(const Member* member, Request* request) except? -1:
 
 cdef int note_turns(Ledger ledger, const Call* call) except -1:
     """For an op that has just been entered in the ledger."""
-    if call.label != UNLABELLED:
+    if call.label != UNLABELLED and not ledger.book.standing.has_ended:
         find_turns(&ledger.book, call, current_role().turns)
     return 0
 

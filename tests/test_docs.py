@@ -32,16 +32,19 @@ def examples():
                 continue
             for side, other in ("before", "+"), ("after", "-"):
                 program = "\n".join(line[1:] for line in code.splitlines() if line[:1] != other)
-                if "from vllm" not in program:  # which the tests do not install
+                # The tests do not install vLLM, and cupyx.distributed meets at a fixed port.
+                if not re.search(r"from (vllm|cupyx)", program):
                     yield f"{page.stem}-{number}-{side}", program
 
 
 EXAMPLES = dict(examples())
+WITH_MPI = [EXAMPLES.pop(name) for name in list(EXAMPLES) if "from mpi4py" in EXAMPLES[name]]
 
 
-# CuPy's kernels only run in the test after this one.
+# CuPy only has memory and kernels in the test after this one.
 @pytest.mark.parametrize(
-    "name", [name for name in EXAMPLES if "cupy.from_dlpack" not in EXAMPLES[name]]
+    "name",
+    [name for name in EXAMPLES if not re.search(r"cupy.from_dlpack|\.array\(", EXAMPLES[name])],
 )
 def test_an_example_runs_without_a_gpu(name):
     """As the tutorial says. Those that need GPUs get the host library under the CUDA stand-in."""
@@ -61,6 +64,12 @@ def test_an_example_runs_without_a_gpu(name):
 @on_ranks(2, (GPU_TORCH,))
 def test_an_example_runs_as_written(name):
     exec(EXAMPLES[name], {"__name__": "__main__"})
+
+
+def test_the_program_that_comes_from_mpi4py_runs_there():
+    (code,) = WITH_MPI
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable]
+    subprocess.run([*command, "-m", "mpi4py", "-c", code], check=True, timeout=TIMEOUT)
 
 
 def test_the_site_builds_strictly_and_its_reference_explains_every_public_name(tmp_path):

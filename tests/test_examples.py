@@ -1,12 +1,24 @@
 import runpy
 
+import numpy as np
 import pytest
 
+import ncclink
 from tests.doubles import ROOT
-from tests.support.processes import GPU_TORCH, HOST, on_host_library, on_ranks, python
+from tests.support.processes import (
+    GPU_CUPY,
+    GPU_TORCH,
+    HOST,
+    LOOPBACK,
+    TIMEOUT,
+    on_host_library,
+    on_ranks,
+    python,
+)
 
 STARTS_ITS_OWN_RANKS = ROOT / "examples" / "weight_sync.py"
-EXAMPLES = sorted({*(ROOT / "examples").glob("*.py")} - {STARTS_ITS_OWN_RANKS})
+SCRIPTS = [ROOT / "examples" / name for name in ("heat_stencil.py", "conjugate_gradients.py")]
+EXAMPLES = sorted({*(ROOT / "examples").glob("*.py")} - {STARTS_ITS_OWN_RANKS, *SCRIPTS})
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
@@ -14,6 +26,30 @@ EXAMPLES = sorted({*(ROOT / "examples").glob("*.py")} - {STARTS_ITS_OWN_RANKS})
 def test_an_example_runs_and_passes_its_own_checks(path):
     assert "assert " in path.read_text()
     runpy.run_path(str(path), run_name="__main__")
+
+
+@on_ranks(2, (HOST, GPU_CUPY))
+def test_the_scripts_agree_with_one_process(engine):
+    for path in SCRIPTS:
+        names = runpy.run_path(str(path), run_name="__main__")
+        assert names["xp"].__name__ == ("numpy" if engine == HOST else "cupy")
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_scripts_also_do_so_on_other_numbers_of_ranks(size):
+    def body():
+        for path in SCRIPTS:
+            runpy.run_path(str(path), run_name="__main__")
+
+    ncclink.testing.run(body, size, TIMEOUT, host=True, env=LOOPBACK)
+
+
+@on_ranks(2, (HOST,))
+def test_the_order_that_the_manual_warns_of_does_swap_the_halos(comm):
+    u, peer = np.array([0, 1, 2, 0]), 1 - comm.rank
+    comm.sendrecv(u[1:2], u[:1], dst=peer, src=peer)
+    comm.sendrecv(u[2:3], u[3:], dst=peer, src=peer)
+    assert u.tolist() == [1, 1, 2, 2]
 
 
 def test_the_weight_sync_examples_processes_agree_after_each_sync():

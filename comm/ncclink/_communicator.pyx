@@ -12,12 +12,13 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn, Self, SupportsBytes, TypeAlias, TypeVar
 
+from ._arrays._reading import NotAnArrayError
 from ._base import _adapters, _arguments
 from ._base._errors import ClosedError
 from ._base._waiting import Deadline, Timeout
 from ._bindings import _nccl, _newer
 from ._bindings._tables import COLLECTIVES, Reduction
-from ._calls import _launch
+from ._calls import _exchange, _launch
 from ._calls._group import refuse_inside_group
 from ._calls._premultiplied import PremulSum
 from ._handle._history import read_report
@@ -28,6 +29,7 @@ from ._rendezvous._invitations import by_invitation
 from ._rendezvous._master import at_address
 from ._rendezvous._mpi import MpiMeeting
 from ._rendezvous._store import StoreMeeting
+from ._transfer import _values
 from ._watch._stalls import current_report
 
 
@@ -37,6 +39,7 @@ cdef extern from "collectives.h":
 
 cdef tuple NAMES = tuple(COLLECTIVES)
 Array = TypeVar("Array")
+Value = TypeVar("Value")
 Op: TypeAlias = Reduction | PremulSum
 Sizes: TypeAlias = Collection[int] | None
 Id: TypeAlias = bytes | bytearray | memoryview | SupportsBytes | Sequence[int]
@@ -70,6 +73,10 @@ def kept_by(comm: object, str caller) -> Any:
 
 cdef inline tuple twice(sizes):
     return None if sizes is None else (sizes, sizes)
+
+
+cdef object any_profile(str caller):
+    return profiled(caller, None) if is_profiling() else nullcontext()
 
 
 cdef object run_profiled(
@@ -298,8 +305,17 @@ cdef class Communicator:
     def all_reduce(
         self, x: Array, out: Array | None = None, *, op: Op = "sum", stream: object = None
     ) -> Array:
-        """Reduces `x` over all ranks. The result goes to `out`, or else replaces `x`."""
-        return self.run(OP_ALL_REDUCE, x, out, op, 0, None, stream)
+        """Reduces `x` over all ranks. The result goes to `out`, or else replaces `x`.
+
+        Given a Python or NumPy number, it waits for the other ranks' numbers, and returns one.
+        """
+        try:
+            return self.run(OP_ALL_REDUCE, x, out, op, 0, None, stream)
+        except NotAnArrayError:
+            if (out is not None or stream is not None) and not _values.is_number(x):
+                raise
+        with any_profile("all_reduce"):
+            return _values.all_reduce(self.open("all_reduce"), self, x, out, op, stream)
 
     def broadcast(
         self, x: Array, out: Array | None = None, *, root: int, stream: object = None
@@ -368,6 +384,34 @@ cdef class Communicator:
         self.move(OP_RECV, out, peer, stream)
         return out
 
+    def sendrecv(
+        self, x: Array | None, out: Array | None = None, *, dst: int | None, src: int | None,
+        stream: object = None,
+    ) -> Array | None:
+        """Sends `x` to rank `dst` while it receives into `out` from rank `src`, and returns `out`.
+
+        A rank of None leaves that half out, and its array is not touched.
+        """
+        with any_profile("sendrecv"):
+            return _exchange.sendrecv(self.open("sendrecv"), x, out, dst, src, stream)
+
+    def all_gather_object(self, value: Value) -> list[Value]:
+        """Waits for every rank's `value`, and returns copies of them in the order of the ranks.
+
+        A value is plain data, and may hold NumPy arrays and scalars. Nothing is pickled. If one
+        rank's cannot travel, or takes more than 128 MiB as JSON, every rank raises.
+        """
+        with any_profile("all_gather_object"):
+            return _values.all_gather(self.open("all_gather_object"), self, value)
+
+    def broadcast_object(self, value: Value | None, root: int = 0) -> Value:
+        """Returns a copy of the root's `value`, which is as in `all_gather_object`.
+
+        The other ranks' values are ignored. Every rank waits for all the others.
+        """
+        with any_profile("broadcast_object"):
+            return _values.broadcast(self.open("broadcast_object"), self, value, root)
+
     def barrier(self, *, stream: object = None) -> None:
         """Blocks the host until every rank has called it and this rank's issued work is done.
 
@@ -375,7 +419,7 @@ cdef class Communicator:
         """
         cdef Handle handle = self.open("barrier")
         refuse_inside_group("barrier")
-        with profiled("barrier", None) if is_profiling() else nullcontext():
+        with any_profile("barrier"):
             _launch.barrier(handle, stream, Deadline("barrier", handle.timeout))
 
     def synchronize(self, timeout: Timeout = None) -> None:

@@ -37,8 +37,8 @@ def test_bad_arguments_of_collectives(nccl, blocking):
     elsewhere = array()
     nccl.cuda.device = 0
     check_refusals(nccl, comm, [
-        (lambda: comm.all_reduce([1.0]), TypeError, "x must be an array, not a list; pass"),
-        (lambda: comm.all_reduce(None), TypeError, "x must be an array, not None"),
+        (lambda: comm.all_reduce([1.0], x), TypeError, "x must be an array, not a list; pass"),
+        (lambda: comm.all_gather(None), TypeError, "x must be an array, not None"),
         (lambda: comm.all_reduce(x, "sum"), TypeError, "out must be an array, not 'sum'"),
         (lambda: comm.all_reduce(x, op="mean"), ValueError, "op='mean' .* pass 'sum', "),
         (lambda: comm.all_reduce(x, op=0), TypeError, "op=0"),

@@ -19,6 +19,10 @@ cdef object latest_type, earlier_type
 cdef ArrayKind latest_kind, earlier_kind
 
 
+class NotAnArrayError(TypeError):
+    """An argument is no array of any kind."""
+
+
 cdef ArrayKind find_kind(str caller, str name, x):
     global latest_type, latest_kind, earlier_type, earlier_kind
     cls = type(x)
@@ -31,7 +35,7 @@ cdef ArrayKind find_kind(str caller, str name, x):
                 return interface_kind
             if hasattr(x, "__dlpack__"):
                 return capsule_kind
-            raise TypeError(
+            raise NotAnArrayError(
                 f"{caller}: {name} must be an array, not {show(x)}; pass a torch tensor, a CuPy "
                 "array, or anything with DLPack or the CUDA array interface"
             )

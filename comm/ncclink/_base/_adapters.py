@@ -38,6 +38,14 @@ class Loan(NamedTuple):
     introduce: Callable[[Any], None] | None = None  # gives a new `Handle` its directory
 
 
+class NumpyValue(NamedTuple):
+    """Describes a NumPy array or scalar that can be rebuilt from its bytes."""
+
+    dtype: str
+    shape: tuple[int, ...] | None  # None for a scalar
+    is_number: bool
+
+
 class Kind(Protocol):  # `ArrayKind`, which lies on a higher floor
     def note_overwritten(self, arrays: list[Any]) -> None: ...
 
@@ -59,6 +67,7 @@ class Hooks:
     """A hook that returns None, as most do by default, does not apply to its first argument."""
 
     array_kind: Callable[[object], Kind | None] = lambda x: None
+    numpy_value: Callable[[object], NumpyValue | None] = lambda x: None
     kind_on_gpu: Callable[[], Kind | None] = lambda: None
     stream_in_use: Callable[[int], object] = lambda device: None
     using_stream: Callable[[Any, int, int], AbstractContextManager[Any]] = lambda *_: nullcontext()
@@ -81,6 +90,11 @@ class ArrayHooks(Hooks):
 
     dtype_named: Callable[[str], object]
     allocate: Callable[[tuple[int, ...], str, int | None], Any]  # shape, type and GPU
+
+
+@dataclass(frozen=True, kw_only=True)
+class NumpyHooks(ArrayHooks):
+    rebuild: Callable[[str, Sequence[int] | None, bytes], Any]  # from a `NumpyValue` and its bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +135,8 @@ def hooks_if_imported(library: str) -> Hooks:
 
 @overload
 def hooks_of(library: Literal["torch"]) -> TorchHooks: ...
+@overload
+def hooks_of(library: Literal["numpy"]) -> NumpyHooks: ...
 @overload
 def hooks_of(library: str) -> ArrayHooks: ...
 def hooks_of(library: str) -> Hooks:

@@ -11,6 +11,8 @@ ID_BYTES = 128
 
 def show(value: object) -> str:
     """A short `repr` for messages."""
+    if isinstance(value, int) and value.bit_length() > 256:  # Python refuses to write the longest
+        return f"an int of {value.bit_length()} bits"
     if isinstance(value, int | float | str | None):
         return repr(value)[:80]
     return f"a {type(value).__module__}.{type(value).__qualname__}".replace("builtins.", "")

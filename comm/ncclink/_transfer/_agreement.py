@@ -19,7 +19,8 @@ from . import _plain
 
 MOST_BYTES = 128 << 20
 _MAGIC = b"nclkref3"  # the last byte is the protocol's version
-_HEADER = struct.Struct(f"<8s8s16sQ??{HEADER_BYTES - 42}x")
+NOTE_BYTES = HEADER_BYTES - 42  # the end of a header, which a call may fill
+_HEADER = struct.Struct(f"<8s8s16sQ??{NOTE_BYTES}x")
 _MOST_LISTED, _LONGEST_LINE = 20, 500
 _SUM_BYTES = 16
 _T = TypeVar("_T")
@@ -56,6 +57,7 @@ class Heard(NamedTuple):
     digest: bytes  # of this rank's terms
     any_flag: bool
     messages: dict[int, Any]  # by rank, from those that had one
+    notes: list[bytes]  # by rank
 
 
 def abridged(lines: list[str]) -> list[str]:
@@ -173,10 +175,12 @@ class Agreement:
         message: object = None,
         flag: bool = False,
         is_last: bool = False,
+        note: bytes = b"",
     ) -> Heard:
         """Compares `terms`, and shares `message` and `flag`. All raise if any rank has problems.
 
-        `is_last` says that no round follows this one, unless some rank has set `flag`.
+        `is_last` says that no round follows this one, unless some rank has set `flag`. A `note`
+        travels in the header, so sharing it takes no further call.
         """
         problems, body, digest = self.problems, b"", b""
         self.is_awaited = False
@@ -189,7 +193,9 @@ class Agreement:
             body = json.dumps([problems.is_type_error, abridged(problems.lines)]).encode()
         own = (_MAGIC, self._protocol.encode(), digest, len(body), bool(problems.lines), flag)
         with self.in_step():
-            headers = list(_HEADER.iter_unpack(self._channel.all_gather(_HEADER.pack(*own))))
+            start = _HEADER.pack(*own)[:-NOTE_BYTES]
+            joined = bytes(self._channel.all_gather(start + note.ljust(NOTE_BYTES, b"\0")))
+        headers = list(_HEADER.iter_unpack(joined))
         self._check(headers)
         complaints = [rank for rank, header in enumerate(headers) if header[4]]
         with self.in_step():
@@ -210,7 +216,9 @@ class Agreement:
             ]
             raise self.refusal(lines, all(kind for kind, _ in found)) from problems.cause
         agreed = len({header[2] for header in headers}) == 1
-        return Heard(agreed, digest, any_flag, messages)
+        ends = range(HEADER_BYTES, len(joined) + 1, HEADER_BYTES)
+        notes = [joined[end - NOTE_BYTES : end] for end in ends]
+        return Heard(agreed, digest, any_flag, messages, notes)
 
     def cancels(self, number: int) -> bool:
         """A round that tells whether the ranks' numbers add up to zero, modulo 2**128."""

@@ -10,10 +10,8 @@ import cupy
 from cupyx.distributed import NCCLBackend
 from cupyx.scipy import sparse
 
-from .._arrays._views import checked_view
 from .._base._arguments import integer, show
 from .._base._errors import NcclError, UnsupportedError
-from .._calls._group import group_for
 from .._communicator import Communicator
 from ._lent import LentError, lend
 
@@ -108,13 +106,9 @@ class LentBackend(NCCLBackend):  # type: ignore[misc]
             case "send" | "recv", (peer,):
                 getattr(comm, name)(x, peer, stream=stream)
             case "send_recv", (out, peer):
-                # Before the send, which NCCL may get at once, and which nothing can undo.
-                start = checked_view(name, "out_array", out, comm.device).pointer - x.data.ptr
-                if peer != self.rank and -out.nbytes < start < x.nbytes:
-                    raise ValueError(f"{name}: the arrays overlap; pass separate ones")
-                with group_for(name):
-                    comm.send(x, peer, stream=stream)
-                    comm.recv(out, peer, stream=stream)
+                peer = integer(name, "peer", peer, 0, size - 1)
+                out = _cupy_array(name, "out_array", out)
+                comm.sendrecv(x, out, dst=peer, src=peer, stream=stream)
             case "scatter" | "gather", (out, root):
                 getattr(comm, name)(x, out, root=root, stream=stream)
             case "all_to_all", (out,):

@@ -27,6 +27,7 @@ PACKAGES_ALLOWED = {
     "nccl4py": {"nccl"},
     "torch": {"torch"},
     "ops": {"torch"},
+    "weights": {"huggingface_hub"},
     "testing": {"cloudpickle"},
     "_cli": {"cupy", "numpy", "torch"},
 }

@@ -1,115 +1,143 @@
-"""What both servers share. Each worker is a process, and the first also answers HTTP."""
+"""Starts whole vLLM and SGLang servers on the CPU, and asks them as their users would."""
 
 import contextlib
-import hashlib
+import json
 import os
+import re
+import signal
 import socket
 import subprocess
 import sys
-import tempfile
+import time
+import urllib.request
 
-import torch
-import torch.distributed as dist
-import uvicorn
-
+from ncclink import weights
 from ncclink._bindings._locate import host_environment
 from tests import doubles
 from tests.support import LOOPBACK
+from tests.support.processes import TIMEOUT
 
 KEY = "the-admin-key"
-LAYOUT = {
-    "first": (torch.bfloat16, (3, 5)),
-    "scalar": (torch.float32, ()),
-    "empty": (torch.float16, (0, 2)),
-    "odd": (torch.float8_e4m3fn, (7,)),
-    "counts": (torch.int64, (2, 3)),
-    "large": (torch.float32, (1100, 1000)),
-    "last": (torch.float16, (9,)),
+# Without these, the engines look for their address, or for models, on the network, and report use.
+_PRIVATE = LOOPBACK | {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
 }
+_ON_THE_CPU = {"TRITON_INTERPRET": "1", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1"}
 
 
-def digests(state):
-    return {
-        name: hashlib.sha256(x.cpu().flatten().view(torch.uint8).numpy()).hexdigest()
-        for name, x in state.items()
-    }
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        for name, (dtype, shape) in LAYOUT.items():
-            zeros = torch.zeros(shape, dtype=dtype).cuda()
-            self.register_parameter(name, torch.nn.Parameter(zeros, requires_grad=False))
+class Server:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}"
 
-    def load_weights(self, pairs):
-        loaded = set()
-        for name, x in pairs:
-            if name not in LAYOUT:
-                raise ValueError(f"this model has no {name}")
-            assert (x.dtype, x.shape) == LAYOUT[name]
-            getattr(self, name).data.copy_(x)
-            loaded.add(name)
-        return loaded
+    def client(self, **options):
+        return self.client_kind(self.url, **{"api_key": KEY, "timeout": TIMEOUT} | options)
+
+    def read(self, route, body=None):
+        headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+        sent = None if body is None else json.dumps(body).encode()
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        request = urllib.request.Request(self.url + route, sent, headers)
+        with without_proxy.open(request, timeout=TIMEOUT) as reply:
+            return reply.read().decode()
+
+    def ask(self, route, body=None):
+        return json.loads(self.read(route, body))
 
 
-class Workers:
-    """Takes the place of an engine's scheduler and the queues that lead to it."""
+class Vllm(Server):
+    client_kind = weights.VLLM
+    pause, resume = ("/pause", {}), ("/resume", {})
+    long_answer = 100  # tokens, which take several seconds
 
-    def __init__(self):
-        store, rank, size, self._listener, has_flag = sys.argv[1:]
-        self.rank, self.size, self.has_flag = int(rank), int(size), has_flag == "True"
-        dist.init_process_group("gloo", f"file://{store}", rank=self.rank, world_size=self.size)
+    def command(self, model, workers, cache_bytes):
+        options = f"""
+            --tensor-parallel-size {workers} --worker-cls tests.engines.vllm_worker.Worker
+            --weight-transfer-config {{"backend":"nccl"}} --enforce-eager
+            --compilation-config {{"custom_ops":["none"]}} --block-size 32
+            --kernel-config {{"enable_jit_warmup":false}} --kv-cache-memory-bytes {cache_bytes}
+            --max-model-len 128 --max-num-seqs 8
+        """
+        return ["vllm.entrypoints.cli.main", "serve", model, *options.split()]
 
-    def call(self, method, *arguments, **options):
-        dist.broadcast_object_list([(method, arguments, options)], src=0)
-        results = self._run(method, arguments, options)
-        for result in results:
-            if isinstance(result, Exception):
-                raise result
-        return results
+    def environment(self):
+        return {
+            "VLLM_SERVER_DEV_MODE": "1",
+            "VLLM_TARGET_DEVICE": "cpu",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "CUDA_VISIBLE_DEVICES": "",
+        }
 
-    def _run(self, method, arguments, options):
-        try:
-            result = getattr(self._worker, method)(*arguments, **options)
-        except Exception as error:
-            result = RuntimeError(str(error))
-        results = [None] * self.size
-        dist.all_gather_object(results, result)
-        return results
+    def generate(self, prompt, length):
+        """Greedy tokens, and their log-probabilities."""
+        settings = {"max_tokens": length, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+        body = {"token_ids": prompt, "sampling_params": settings | {"detokenize": False}}
+        (choice,) = self.ask("/inference/v1/generate", body)["choices"]
+        entries = (choice["logprobs"] or {}).get("content") or ()
+        return choice["token_ids"] or [], [entry["logprob"] for entry in entries]
 
-    def serve(self, worker, app, is_paused):
-        self._worker = worker
-        while self.rank:
-            dist.broadcast_object_list(order := [None], src=0)
-            self._run(*order[0])
+    def metric(self, name):
+        return float(re.search(rf"^vllm:{name}\S* (\S+)$", self.read("/metrics"), re.M)[1])
 
-        @app.get("/state")
-        async def state():
-            return {"is_paused": is_paused(), "weights": self.call("digests")}
+    def running(self):
+        return self.metric("num_requests_running")
 
-        config = uvicorn.Config(app, lifespan="off", log_level="warning")
-        uvicorn.Server(config).run([socket.socket(fileno=int(self._listener))])
+    def version(self):
+        return self.ask("/weight_info")["weight_version"]
+
+
+class Sglang(Server):
+    client_kind = weights.SGLang
+    pause, resume = ("/pause_generation", {}), ("/continue_generation", {})
+    long_answer = 500
+
+    def command(self, model, workers, cache_bytes):
+        options = f"""
+            --device cpu --attention-backend torch_native --sampling-backend pytorch
+            --grammar-backend none --max-total-tokens 4096 --context-length 512
+            --max-running-requests 8 --disable-overlap-schedule --sleep-on-idle
+            --admin-api-key {KEY}
+        """
+        return ["tests.engines.sglang_server", "--model-path", model, *options.split()]
+
+    def environment(self):
+        return {"SGLANG_USE_CPU_ENGINE": "1"} | doubles.cuda_environment()
+
+    def generate(self, prompt, length):
+        settings = {"max_new_tokens": length, "temperature": 0, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": settings, "return_logprob": True}
+        entries = self.ask("/generate", body)["meta_info"].get("output_token_logprobs") or ()
+        return [entry[1] for entry in entries], [entry[0] for entry in entries]
+
+    def running(self):
+        return self.ask("/v1/loads")["loads"][0]["num_running_reqs"]
+
+    def version(self):
+        return self.ask("/model_info")["weight_version"]
 
 
 @contextlib.contextmanager
-def started(engine, size, has_flag=True):
-    """Gives a URL at once. A request waits until the server is up, and fails if it has died."""
-    private = LOOPBACK | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
+def started(kind, model, workers=1, cache_bytes=100_000_000):
+    """Gives the server at once, while it is still starting. `workers` and the cache are vLLM's."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = kind(port)
+    command = [sys.executable, "-m", *server.command(str(model), workers, cache_bytes)]
+    command += f"--host 127.0.0.1 --port {port} --dtype float32 --skip-tokenizer-init".split()
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("NCCL")}
-    environment = host_environment(inherited | private | doubles.cuda_environment())
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            for rank in range(size):
-                arguments = f"{folder}/store", rank, size, listener.fileno(), has_flag
-                process = subprocess.Popen(
-                    [sys.executable, "-m", f"tests.engines.{engine}_server", *map(str, arguments)],
-                    env=environment,
-                    cwd=doubles.ROOT,
-                    pass_fds=[listener.fileno()] if rank == 0 else [],
-                )
-                stack.enter_context(process)
-                stack.callback(process.kill)
-        yield url
+    environment = host_environment(inherited | _PRIVATE | _ON_THE_CPU | server.environment())
+    with subprocess.Popen(command, env=environment, cwd=doubles.ROOT, process_group=0) as process:
+        try:
+            yield server
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)

@@ -187,7 +187,11 @@ _TABLE = {
     "ops/_dispatch/_native.pyx": [
         ("handle.work.pin(hold(request.send), hold(request.recv))", "buffers_stay_until_the_abort")
     ],
-    "weights/_engines/_servers.py": [("channel.wait()", "goes_through_the_device")],
+    "weights/_engines/_link.py": [
+        ("channel.follow(streams)", "goes_through_the_device"),
+        ("channel.wait()", "goes_through_the_device"),
+        ("channel.wait()", "goes_through_the_device", "0", 1),
+    ],
     "../native/direct.c": [
         ("retain_tensor(request->send), retain_tensor(request->recv)", "bound_from_c"),
         ("torch.synchronize_stream(call->stream, device)", "bound_from_c"),

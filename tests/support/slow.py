@@ -25,7 +25,7 @@ _FILES = {
     "torch": "as_nccl lost_names training",
     "testing": "testing",
     "watch": "check_mode diagnosis stalls",
-    "weights": "loading servers sharding",
+    "weights": "comparing loading servers sharding",
 }
 _PATTERNS = (
     *(

@@ -1,51 +1,109 @@
-"""A push, on every rank of the trainer: the first collects each tensor, and sends it on."""
+"""A push, on every rank of the trainer: the first collects the tensors, and sends them on."""
 
 import contextlib
+import numbers
+import os
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, cast, get_args
 
+from ..._base import _adapters
+from ..._base._arguments import show
 from ..._base._errors import ClosedError, Error, StallError
-from ..._base._waiting import Deadline, Timeout
+from ..._base._waiting import Deadline, Timeout, run_on_helper
 from ..._bindings import _nccl
 from ..._communicator import Communicator, open_handle
 from ..._transfer._agreement import Agreement
 from .._descriptions import Offer
-from .._source import Rename
+from .._source import Rename, WithBuffers
 from .._sync import Progress, Sync
+from ._checkpoints import read_checkpoint
+from ._comparing import Knowledge
+from ._delivery import Delivery, Options
+from ._engine import Engine, Running
 from ._http import read_servers
-from ._servers import CLEAN_UP_SECONDS, Servers
+from ._layers import in_layers
+from ._link import Link
+from ._servers import CLEAN_UP_SECONDS, Servers, is_mark
+from ._translation import Translation
 
 _KINDS = (StallError, TimeoutError, TypeError, ValueError, Error)
 _LONGEST_MESSAGE = 10_000
 
 
+def _check_offer(offer: Offer) -> Iterator[str]:
+    for name in offer.data:
+        yield f"the extra state {name!r} is no array; leave it out with rename"
+
+
+def _read_options(running: Any, partial: object, version: object) -> Options:
+    if not isinstance(running, str) or running not in get_args(Running):
+        raise ValueError(f"running must be 'wait', 'keep' or 'abort', not {show(running)}")
+    if not isinstance(partial, bool):
+        raise TypeError(f"partial must be True or False, not {show(partial)}")
+    if isinstance(version, bool) or not isinstance(version, str | numbers.Integral):
+        raise TypeError(f"version must be a str or an int, not {show(version)}")
+    if version == "" or is_mark(str(version)):
+        raise ValueError(f"version cannot be {version!r}")
+    return Options(cast(Running, running), partial, str(version))
+
+
+def _read_source(
+    source: Any, dtype: object, rename: Rename | None
+) -> tuple[tuple[object, object, Rename | None], Translation | None]:
+    """The source, type and `rename` for the way to the first rank, and what that does after it."""
+    if (state := _adapters.hooks_for(source).module_state(source)) is None:
+        is_named = type(source) in (dict, OrderedDict) and all(type(n) is str for n in source)
+        return (in_layers(source) if is_named else source, dtype, rename), None
+    from ...torch._pretrained import checkpoint_form  # only a module shows that torch is there
+
+    if (form := checkpoint_form(source)) is None:
+        return (WithBuffers(in_layers(state.values), state.buffers), dtype, rename), None
+    translation = Translation(form, dtype, rename)
+    # Extra state is the trainer's own, and no part of what a server loads.
+    values = {n: x for n, x in state.values.items() if not _adapters.is_extra_state(n)}
+    ordered = WithBuffers(in_layers(values, form.plain_name), state.buffers)
+    return (ordered, translation.senders_dtype, None), translation
+
+
 class Pusher:
-    _protocol: ClassVar[type[Servers]]
+    _engine_kind: ClassVar[type[Engine]]
+    _link_kind: ClassVar[type[Link[Any]]]
 
     def __init__(
         self,
         urls: str | Iterable[str],
         *,
         group: object = None,
+        checkpoint: str | os.PathLike[str] | None = None,
         api_key: str | None = None,
         timeout: Timeout = None,
     ) -> None:
         caller = type(self).__name__
-        self._seconds = Deadline(caller, timeout).seconds
+        seconds = Deadline(caller, timeout).seconds
         self._servers: Servers | None = None
+        self._knowledge, self._pushes = Knowledge(None), 0
         # The others wait for the first rank, which may wait for a server and then clean up.
-        patience = self._seconds + 3 * CLEAN_UP_SECONDS
+        patience = seconds + 4 * CLEAN_UP_SECONDS
         if group is None:
             self._team = Communicator.create(1, 0, _nccl.unique_id(), timeout=patience)
         else:
             self._team = Communicator.from_process_group(group, timeout=patience)
 
         def connect() -> None:
-            if self._team.rank == 0:
-                servers = read_servers(caller, urls, api_key)
-                self._servers = self._protocol(servers, self._team.device, self._seconds)
-                with self._recovering(self._servers, caller):
-                    self._servers.connect(Deadline(caller, self._seconds))
+            if self._team.rank != 0:
+                return
+            engines = read_servers(caller, self._engine_kind, urls, api_key)
+            servers = self._servers = Servers(engines, self._link_kind, self._team.device, seconds)
+            with self._recovering(caller), servers.step(caller) as deadline:
+                if checkpoint is not None:
+                    self._knowledge = Knowledge(
+                        run_on_helper(
+                            lambda _: read_checkpoint(caller, checkpoint), deadline, "checkpoint"
+                        )
+                    )
+                servers.survey(deadline)
+                servers.try_out(deadline)
 
         try:
             self._together(caller, connect)
@@ -53,13 +111,15 @@ class Pusher:
             self._team.abort()
             raise
 
-    @staticmethod
     @contextlib.contextmanager
-    def _recovering(servers: Servers, caller: str) -> Iterator[None]:
+    def _recovering(self, caller: str, deliveries: Iterable[Delivery] = ()) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            servers.recover(error, caller)
+            for delivery in deliveries:
+                delivery.note_failure(error)
+            if self._servers is not None:
+                self._servers.recover(error, caller)
             raise
 
     def _together(self, caller: str, work: Callable[[], None]) -> None:
@@ -89,54 +149,61 @@ class Pusher:
         dtype: object = None,
         rename: Rename | None = None,
         *,
+        running: Running = "wait",
+        partial: bool = False,
+        version: str | int | None = None,
+        check_replicas: bool = True,
         progress: Progress | None = None,
     ) -> None:
-        """Pauses generation, replaces the servers' weights, and resumes it.
+        """Checks `source` against the servers' model, pauses them, replaces it, and resumes them.
 
-        The arguments are those of `send`. The names must be those of the model's checkpoint.
+        A transformers model goes with the names and the layout of its checkpoint, and a PEFT model
+        with its adapters merged. Any other source must have those names. `partial` lets some be
+        missing. `running` says what becomes of requests in progress: "wait" lets them finish,
+        "keep" holds them and goes on with the new weights, and "abort" ends them. The servers
+        report `version`, which by default counts the pushes. The rest is as for `send`.
         """
         if self._team.closed:
             raise ClosedError(f"push: this {type(self).__name__} is closed")
         sync = Sync(self._team, "push", None, progress)
         sync.iterates, sync.on_device = self._team.rank == 0, not _nccl.is_host()
-        sync.check_offer = self._check_offer
-        sync.send_from(source, dtype, rename)
-        self._together("push", lambda: self._push(sync))
-        self._together("push", self._finish)  # apart, since the others wait once for each
+        sync.check_offer = _check_offer
+        with sync.collecting():  # after an error, nothing arrives, and `run` raises on every rank
+            options = _read_options(
+                running, partial, self._pushes + 1 if version is None else version
+            )
+            arguments, translation = _read_source(source, dtype, rename)
+            sync.send_from(*arguments, check_replicas)
+        servers, begun = self._servers, list[Delivery]()
 
-    def _check_offer(self, offer: Offer) -> Iterator[str]:
-        cure = "convert it, or leave it out with rename"
-        for name in offer.data:
-            yield f"the extra state {name!r} is no array; {cure}"
-        for name, held in offer.tensors.items():
-            if held.spec.dtype not in self._protocol.types:
-                yield f"{type(self).__name__} cannot take {name!r} as {held.spec.dtype}; {cure}"
-
-    def _push(self, sync: Sync) -> None:
-        servers, has_sent = self._servers, False
-        with contextlib.closing(sync.run()) as steps:
-            if servers is None:
-                next(steps, None)  # which runs to the end, since nothing arrives here
-                return
-            with contextlib.ExitStack() as stack:
+        def collect() -> None:
+            with contextlib.closing(sync.run()) as steps, self._recovering("push", begun):
                 for arrivals in steps:
-                    if not has_sent:  # until now, the servers have not been disturbed
-                        stack.enter_context(self._recovering(servers, "push"))
-                    servers.send(arrivals, Deadline("push", self._seconds))
-                    has_sent = True
+                    assert servers is not None  # nothing arrives on another rank
+                    with servers.step("push") as deadline:
+                        if not begun:
+                            known = servers, self._knowledge, options, translation
+                            begun.append(Delivery(*known, sync.whole_offer, deadline))
+                        begun[0].take(arrivals, deadline)
 
-    def _finish(self) -> None:
-        if self._servers is not None:
-            with self._recovering(self._servers, "push"):
-                self._servers.finish(Deadline("push", self._seconds))
+        def finish() -> None:
+            if servers is not None:
+                with self._recovering("push", begun), servers.step("push") as deadline:
+                    begun[0].finish(deadline)
+
+        try:
+            self._together("push", collect)
+            self._together("push", finish)  # apart, since the others wait once for each
+        except BaseException:
+            if servers is None or not servers.is_connected:
+                raise
+            with self._recovering("push", begun):  # another rank has failed between the two
+                raise
+        self._pushes += 1
 
     def close(self) -> None:
-        """Ends the connection to the servers. Every rank calls it."""
-        try:
-            if self._servers is not None:
-                self._servers.close(Deadline("close", min(self._seconds, CLEAN_UP_SECONDS)))
-        finally:
-            self._team.abort()  # it has no work left, and this needs no peer
+        """Frees the communicator between the trainer's ranks. Every rank calls it."""
+        self._team.abort()  # it has no work left, and this needs no peer
 
     def __enter__(self) -> Self:
         return self

@@ -20,7 +20,7 @@ from ncclink._watch import _referee
 from ncclink.testing._placement import Placement
 from ncclink.testing._ranks import run_on_gpus
 from tests import doubles
-from tests.doubles.control import Cuda
+from tests.doubles.control import Unkind
 from tests.support.processes import LOOPBACK, on_unkind_library
 
 RANKS, PATIENCE = 3, 60
@@ -200,9 +200,11 @@ def replay_twice(x, comm, engine):
     comm.synchronize()
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     if engine == "unkind":  # which runs no graph, and misses no call
-        Cuda().set_capturing(side.cuda_stream, True)
+        nccl = Unkind()
+        nccl.cuda.set_capturing(side.cuda_stream, True)
         comm.all_reduce(x, stream=side)
-        return Cuda().set_capturing(side.cuda_stream, False)
+        nccl.graph_alive = False
+        return nccl.cuda.set_capturing(side.cuda_stream, False)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         graph.capture_begin()

@@ -113,7 +113,7 @@ def test_a_backward_op_that_meets_the_wrong_partner_is_named(comm):
         run(ops.all_reduce(leaf(), other), ops.all_reduce(leaf(), other))[0].sum().backward()
 
     def block(x):
-        return ops.all_reduce(ops.all_reduce(x.sin(), other).sin(), other)
+        return ops.all_reduce(ops.all_reduce(x.sin(), other).sin(), other).sin()
 
     with refused(comm, "recomputed") as other:
         y = checkpoint(block, x := leaf(), use_reentrant=False)

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from bench import backend, calls, growth, host, memory, ops, peers, shards, sync
+from bench import backend, background, calls, growth, host, memory, ops, peers, shards, sync
 from bench.report import ROUNDS_VARIABLE, Row
 from tests.support.optional import reason_to_skip
 
@@ -19,6 +19,7 @@ PARTS = {
     "sync": sync.rows,
     "shards": shards.rows,
     "growth": growth.rows,
+    "background": background.rows,
     "memory": memory.rows,
 }
 

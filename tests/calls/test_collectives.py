@@ -104,6 +104,8 @@ def check_reductions(comm, arrays, dtypes):
     data = np.array([[1, 2, 4, 0, 2], [1, 4, 2, 2, 0]])
     for dtype in dtypes:
         for op, reducer in REDUCERS.items():
+            if op == "avg" and dtype in ("int8", "uint8"):  # which is refused
+                continue
             x = comm.all_reduce(arrays.put(data[comm.rank], dtype), op=op)
             assert_array_equal(arrays.get(x), reducer(data, 0).astype(dtype), f"{dtype} {op}")
 

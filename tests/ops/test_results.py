@@ -70,6 +70,8 @@ def test_every_type_and_reduction_and_a_middle_dim(comm, engine):
         wanted = {"sum": [5, 9], "prod": [6, 20], "min": [2, 4], "max": [3, 5], "avg": [2.5, 4.5]}
         for dtype in (getattr(torch, name) for name in names):
             for op, result in wanted.items():
+                if op == "avg" and dtype in (torch.int8, torch.uint8):  # which is refused
+                    continue
                 got = ops.all_reduce(values.to(dtype), group, op)
                 assert torch.equal(got.cpu(), torch.tensor(result).to(dtype)), (dtype, op)
         large = torch.tensor([40_000] * 2, dtype=torch.float16, device=device)

@@ -11,7 +11,7 @@ _FILES = {
     "calls": "bad_input defects group_memory uneven",
     "cli": "cli doctor",
     "cupy": "sharing",
-    "faults": "campaign ownership_machine",
+    "faults": "campaign disagreement ownership_machine",
     "gpu": "dead_peers graphs memory_reuse one_rank other_arrays runner stream_order training"
     " transfers",
     "handle": "memory",
@@ -24,7 +24,7 @@ _FILES = {
     "rendezvous": "listening rendezvous",
     "torch": "as_nccl lost_names training",
     "testing": "testing",
-    "watch": "check_mode diagnosis stalls",
+    "watch": "check_mode diagnosis disagreement stalls",
     "weights": "comparing loading servers sharding",
 }
 _PATTERNS = (

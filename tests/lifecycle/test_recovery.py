@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import ncclink
-from tests.support.processes import HOST, on_ranks, on_unkind
+from tests.doubles.control import Unkind
+from tests.support.processes import HOST, LOOPBACK, on_ranks, on_unkind, on_unkind_library
 from tests.support.timing import in_thread
 
 MODES = (True, False)
@@ -215,6 +216,16 @@ def test_an_abort_while_suspended_frees_everything_and_needs_no_peer(nccl):
         soon(comm.abort)
         nccl.peer_absent = False
         assert nccl.library.unkind_live_handles() == 0
+
+
+def test_an_abort_brings_back_no_memory_that_it_could_not_free_for_a_neighbours_sake():
+    def body():
+        comm = ncclink.init(timeout=60)
+        comm.suspend()
+        comm.abort()
+        assert Unkind().names()[-2:] == ["Suspend", "Abort"]
+
+    ncclink.testing.run(body, 2, 90, host=False, env=LOOPBACK | on_unkind_library())
 
 
 @on_unkind()

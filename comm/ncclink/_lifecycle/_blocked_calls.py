@@ -14,6 +14,7 @@ from .._bindings import _nccl, _newer
 from .._bindings._devices import make_current
 from .._bindings._tables import Defect, has_defect
 from .._handle._handle import Handle
+from .._watch._cards import BLANK, address_of
 
 GRACE = 1.0  # after this many seconds, a thread that still has the lock must be blocked in NCCL
 _GROUPS_ABORTS = 22203
@@ -77,11 +78,22 @@ def aborting_when(give_up: Callable[[], bool], slot: _nccl.Slot, device: int) ->
             pass
 
 
+def _has_peer_on_this_machine(handle: Handle) -> bool:
+    if (directory := handle.directory) is None:
+        return False
+    hosts = [address_of(card)[0] for card in directory.cards() if card != BLANK]
+    return hosts.count(address_of(directory.card)[0]) > 1
+
+
 def resume_alone(handle: Handle) -> None:
-    """Before an abort. A resume maps this rank's memory again first, and only then waits."""
+    """Before an abort. A resume maps this rank's memory again first, and only then waits.
+
+    It cannot map that of a neighbouring GPU without that rank's help. The abort then stops freeing
+    all the same, and would leak what the resume had brought back as well.
+    """
     if not handle.has_suspended or not has_defect(Defect.LEAKS_IF_SUSPENDED):
         return
-    if _nccl.async_state(handle.pointer) != _nccl.SUCCESS:
+    if _has_peer_on_this_machine(handle) or _nccl.async_state(handle.pointer) != _nccl.SUCCESS:
         return
 
     def resume() -> None:

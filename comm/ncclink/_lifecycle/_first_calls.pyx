@@ -94,8 +94,8 @@ cdef class Guard:
                 handle.mark_cut_short(self.caller, error)
                 handle.stall_family("the work of one that shares its resources was stopped")
             errors = [handle.give_up(self.caller, error) for handle in handles]
-            if self.revoking is not None:  # the owner of a borrowed handle may free it next
-                self.revoking.acquire(timeout=5 * GRACE)
+            if self.revoking is not None and not all([handle.owned for handle in handles]):
+                self.revoking.acquire(timeout=5 * GRACE)  # the owner may free the handle next
         finally:
             for handle in handles:
                 if handle.is_draining:  # the watcher still has its share of the lock

@@ -6,12 +6,14 @@ import ctypes
 import os
 import signal
 import socket
+import time
 
 import pytest
 
 import ncclink
 from ncclink._communicator import open_handle
-from tests.support.processes import on_unkind
+from tests.doubles.control import Unkind
+from tests.support.processes import LOOPBACK, on_unkind, on_unkind_library
 from tests.support.timing import in_thread
 
 
@@ -170,6 +172,28 @@ def test_a_borrowed_handle_is_left_for_its_owner_to_free(nccl):
         with times_out(comm):
             exchange(comm, nccl.cuda.array)
     assert nccl.endings() == [] and nccl.library.ncclCommAbort(pointer) == 0
+
+
+def test_a_peer_that_refuses_the_connection_is_named():
+    def body():
+        nccl, comms = Unkind(), [ncclink.init(timeout=60) for _ in range(2)]
+        if comms[0].rank == 1:
+            return [comm.abort() for comm in comms]
+        for comm in comms:
+            deadline = time.monotonic() + 60
+            while "rank 1" not in comm.diagnose():
+                assert time.monotonic() < deadline
+        calls = {"Send": lambda c: c.send(nccl.cuda.array(), 1), "Split": lambda c: c.split(0)}
+        for comm, (name, call) in zip(comms, calls.items(), strict=True):
+            nccl.fail_next(name, 6)  # a blocking communicator keeps no asynchronous error
+            with pytest.raises(ncclink.StallError) as caught:
+                call(comm)
+            assert caught.value.missing == (1,) and "cannot shrink" not in str(caught.value)
+            with pytest.raises(ncclink.Error, match=r"unusable since .* go on with shrink"):
+                comm.send(nccl.cuda.array(), 1)
+            comm.abort()
+
+    ncclink.testing.run(body, 2, 90, host=False, env=LOOPBACK | on_unkind_library())
 
 
 @on_unkind(22707)

@@ -30,6 +30,11 @@ def advice_after(error: NcclError) -> str:
     return RECOVERY
 
 
+def lost_a_peer(error: BaseException) -> bool:
+    """A blocking call that cannot reach a peer says so only once, and stays half connected."""
+    return isinstance(error, NcclError) and error.code == _nccl.REMOTE_ERROR
+
+
 def find_handle(pointer: int) -> Handle | None:
     """The live handle at this address, or None."""
     handle = handles.get(pointer)
@@ -239,6 +244,8 @@ cdef class Handle:
         except NcclError as error:
             self.require_open(caller)  # another thread's abort is the better explanation
             if async_state(self.pointer) == SUCCESS:
+                if lost_a_peer(error):
+                    raise self.give_up(caller, error) from None
                 self.history.retract()
                 self.known_calls.clear()  # the call may have failed before it connected
                 if self.referee is not None and error.code == _nccl.INVALID_USAGE:

@@ -9,7 +9,7 @@ from .._base._waiting import Deadline, run_on_helper
 from .._bindings import _nccl
 from .._bindings._devices import make_current
 from .._calls._group import refuse_inside_group
-from .._handle._handle import Handle
+from .._handle._handle import Handle, lost_a_peer
 from .._handle._history import STEPS
 from ._closing import poll
 
@@ -49,7 +49,7 @@ def manage(
         except NcclError as error:
             if not handle.is_closed() and _nccl.async_state(handle.pointer) != _nccl.SUCCESS:
                 handle.mark_failed(error)
-            elif handle.refusal is None:
+            elif handle.refusal is None and not lost_a_peer(error):
                 handle.history.retract()
             raise
         finally:
@@ -65,7 +65,8 @@ def manage(
         try:
             return run_on_helper(locked, deadline, awaited, discard)
         except BaseException as error:
-            if caller in STEPS and (is_unexplained(error) or handle.failure is not None):
+            has_failed = handle.failure is not None or lost_a_peer(error)
+            if caller in STEPS and (is_unexplained(error) or has_failed):
                 raise handle.give_up(caller, error) from error.__cause__
             if is_unexplained(error):
                 handle.mark_cut_short(caller, error)

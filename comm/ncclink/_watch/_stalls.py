@@ -115,7 +115,7 @@ def explain(handle: Handle, error: BaseException) -> BaseException:
             verdict = _investigate(handle, _LATELY, False)
         if verdict and (verdict.missing or (verdict.has_cause and error.code == REMOTE_ERROR)):
             lost = _as_error(handle, str(error), verdict, LostPeerError)
-            if (advice := advice_after(error)) != RECOVERY:
+            if handle.failure is not None and (advice := advice_after(error)) != RECOVERY:
                 lost.args = (f"{lost}\n  {advice}",)
             assert isinstance(lost, LostPeerError)
             lost.code = error.code

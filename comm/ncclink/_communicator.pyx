@@ -504,11 +504,8 @@ cdef class Communicator:
         """
         cdef Handle handle = self.handle
         if self.owns:
-            if handle.suspended and handle.is_all_local:
-                # It has no work, and a resume would wait for the ranks that are closed next.
-                _closing.abort(handle)
-            elif handle.suspended:  # NCCL cannot free memory that it has given back
-                _pausing.resume(handle, timeout, "close")
+            if handle.suspended:
+                _pausing.resume_to_close(handle, timeout)
             if not handle.closed:
                 _closing.close(handle, timeout)
         elif handle is not None:

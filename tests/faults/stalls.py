@@ -70,7 +70,7 @@ class Rank:
         self.world = job.meet(rank, config=ncclink.Config(blocking=plan.blocking))
         if plan.child:
             self.world = self.world.split(0)
-        self.other = job.meet(self.place, 2, name="pair") if self.place < 2 else None
+        self.other = job.meet(1 - self.place, 2, name="pair") if self.place < 2 else None
         self.comms = list(filter(None, (self.world, self.other)))
         self.handles = [open_handle(comm, "stalls") for comm in self.comms]
         self.world.all_reduce(array())
@@ -91,7 +91,7 @@ class Rank:
         elif self.place == 0:
             world.recv(array(), (self.rank + 1) % size)
         elif program == "two communicators" and self.place == 1:
-            self.other.recv(array(), 0)
+            self.other.recv(array(), 1)
             return self.other
         else:
             world.recv(array(), (self.rank - 1) % size)
@@ -118,7 +118,7 @@ class Rank:
         plan = self.plan
         stall = self.stall(range(plan.size))
         is_in_pair = plan.program == "two communicators" and self.place == 1
-        assert stall.missing == (0 if is_in_pair else plan.victim,), f"{plan}: {stall}"
+        assert stall.missing == (1 if is_in_pair else plan.victim,), f"{plan}: {stall}"
         if plan.fault == "exception" and not plan.lossy:
             assert "KeyError at " in str(stall), f"{plan}: {stall}"
         with self.world.shrink([plan.victim], abort=True, timeout=PATIENCE) as rest:

@@ -13,7 +13,7 @@ from .._rendezvous._setups import in_words
 from ._cards import address_of
 from ._directory import Directory
 from ._following import Member, Trail
-from ._going_on import claim_of, gone_on, outnumber
+from ._going_on import claim_of, gone_on, may_be_cut_off
 from ._history_client import PATIENCE, Silence
 from ._leaving import departure_of
 from ._statements import Asker, Statement
@@ -134,10 +134,11 @@ class _Inquiry:
             survey, rank = member.survey, self._trail.rank_at_home(member)
             if member.rank in survey.unheard and survey is not home and is_fault:
                 # Its card may be unknown there. Whoever is silent here cannot go on in any case.
-                for other in home.silent.keys() & home.unheard:
-                    self._facts[other] = self._fate(Member(home, other))[0] or ""
-                    self._verdict.missing.add(other)
-                if home.silent.keys() & home.unheard:
+                for other in home.silent:
+                    known, is_gone = self._fate(Member(home, other))
+                    self._facts[other] = known or ""
+                    self._verdict.missing |= {other} if is_gone else set()
+                if home.silent:
                     continue
             if rank is None:
                 self._verdict.lines.append(f"{self._name(member)} {fact or 'cannot be judged'}")
@@ -186,7 +187,8 @@ class _Inquiry:
             verdict.missing, verdict.has_cause = set(), True
             self._facts |= dict.fromkeys(rivals or home.unheard, "has gone on without this rank")
             return
-        if self._asker.patience >= PATIENCE and not outnumber(home.answered, unreachable):
+        is_sure = self._asker.patience >= PATIENCE
+        if is_sure and may_be_cut_off(self._directory, home.answered, unreachable, self._asker):
             verdict.missing = set()
             verdict.lines.append("too few ranks are within reach, so this one may be cut off")
             return
@@ -206,16 +208,18 @@ class _Inquiry:
         return f"rank {member.rank} of another communicator ({member.survey.size} ranks){host}"
 
     def moved(self) -> set[int]:
-        """The ranks that are blamed for being behind, but have got on since. It takes a moment."""
+        """The ranks that are blamed for being behind, but have changed since. It takes a moment."""
         behind = {each.card: rank for rank, each in self._behind.items()}
         if not (behind and self._verdict.missing):
             return set()
         time.sleep(_BETWEEN_LOOKS)
+        latest = self._asker.ask_cards(behind)
         return {
-            behind[card]
-            for card, now in self._asker.ask_cards(behind).items()
-            if isinstance(now, Statement)
-            and (now.calls != self._behind[behind[card]].calls or now.meeting)
+            rank
+            for card, rank in behind.items()
+            if not isinstance(now := latest.get(card), Statement)
+            or now.calls != self._behind[rank].calls
+            or now.meeting
         }
 
     def conclude(self, moving: set[int]) -> Verdict:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from .._base._errors import Error
 from .._base._waiting import Deadline
+from .._handle._history import LEFT
 from ._directory import Directory, directories
 from ._history_client import PATIENCE, Silence
 from ._statements import Asker, Statement
@@ -52,9 +53,32 @@ def claim_of(statement: Statement) -> Claim | None:
     return claim if _progress(statement)[0] <= claim.after else None
 
 
-def outnumber(ranks: Collection[int], others: Collection[int]) -> bool:
+def _outnumber(ranks: Collection[int], others: Collection[int]) -> bool:
     """In a tie the lowest rank decides, so this never holds both ways."""
     return not others or (len(ranks), -min(ranks)) > (len(others), -min(others))
+
+
+def _unreachable(outcomes: Mapping[int, Statement | Silence]) -> list[int]:
+    return [rank for rank, each in outcomes.items() if each is Silence.UNREACHABLE]
+
+
+def may_be_cut_off(
+    directory: Directory, ours: Collection[int], unreachable: Collection[int], asker: Asker
+) -> bool:
+    """A small communicator's majority may be a minority of the job, so the largest counts too."""
+    if not unreachable or not _outnumber(ours, unreachable):
+        return bool(unreachable)
+    in_use = [
+        each
+        for each in directories[:]
+        if each.served.history.state != LEFT and _TOPIC not in each.remarks
+    ]
+    largest = max(in_use, key=lambda each: each.size, default=directory)
+    if largest.size <= directory.size:
+        return False
+    outcomes = largest.ask_with(asker)
+    answered = [rank for rank, each in outcomes.items() if isinstance(each, Statement)]
+    return not _outnumber([largest.rank, *answered], _unreachable(outcomes))
 
 
 def _collectives_done(directory: Directory) -> int:
@@ -121,10 +145,9 @@ def _check_claim(directory: Directory, without: list[int], asker: Asker) -> None
             f"shrink: {who} gone on without this rank, which would now start a second job; "
             + _START_AGAIN
         )
-    unreachable = [rank for rank, each in outcomes.items() if each is Silence.UNREACHABLE]
     staying = set(range(directory.size)) - set(without)
-    if not outnumber(staying, unreachable):
+    if may_be_cut_off(directory, staying, _unreachable(outcomes), asker):
         raise Error(
-            f"shrink: {len(unreachable)} of the excluded ranks cannot be reached, and may be going "
-            f"on by themselves, which the {len(staying)} here must then not do; {_START_AGAIN}"
+            "shrink: the ranks that cannot be reached may be the larger part of the job, and be "
+            f"going on by themselves; {_START_AGAIN}"
         )

@@ -61,7 +61,7 @@ cdef enum:  # the parts of a statement, in order; the last two are sent only on 
     EXCERPT, REPORT, REMARKS, ELSEWHERE, MEETINGS, PLACED, UNPLACED, PARTS
 
 KEY_BYTES: Final[int] = KEY
-HEAD: Final[struct.Struct] = struct.Struct(f"Qii{PARTS}I{CARD}s2x")
+HEAD: Final[struct.Struct] = struct.Struct(f"8xQii{PARTS}I{CARD}s2x")
 WAIT: Final[struct.Struct] = struct.Struct(f"f{CARD}s2x")
 
 cdef struct Wait:
@@ -70,6 +70,7 @@ cdef struct Wait:
     char padding[2]
 
 cdef struct Head:
+    double made_at  # by its rank's own clock
     uint64_t calls  # of the whole process
     int32_t rank, size
     uint32_t lengths[PARTS]
@@ -267,6 +268,9 @@ cdef bint keep_note(Entry* entry, Blob note) noexcept nogil:
         return False
     if not 0 <= head.rank < head.size or head.rank == entry.log.summary.rank:
         return False
+    cdef Head* kept = <Head*>entry.notes[head.rank].data
+    if kept != NULL and kept.made_at > head.made_at and not memcmp(kept.card, head.card, CARD):
+        return False  # it was held up on the way, and a later one has overtaken it
     memcpy(entry.placed + head.rank * CARD, head.card, CARD)
     free(entry.notes[head.rank].data)
     entry.notes[head.rank] = note
@@ -316,6 +320,7 @@ cdef Blob answer(const Entry* entry, bint with_cards, int asker) noexcept nogil:
     cdef Head* head = <Head*>(length + 1)
     cdef char* end = <char*>(head + 1)
     memset(head, 0, sizeof(Head))
+    head.made_at = clock()
     head.rank, head.size = entry.log.summary.rank, entry.log.size
     memcpy(head.card, own_card(entry), CARD)
     if asker != NOBODY:

@@ -15,7 +15,8 @@ from .._base._waiting import SLICE, start_thread
 from .._bindings import _nccl
 from .._handle._handle import Handle
 from .._handle._history import CUT_OFF, TIMED_OUT
-from ._stalls import give_up, investigate
+from ._leaving import giving_up
+from ._stalls import investigate
 
 _LOOKS_PER_TIMEOUT = 10
 _LONGEST_NAP, _LONGEST_NAP_IF_FATAL = 5.0, 1.0
@@ -107,9 +108,11 @@ def _is_overdue(handle: Handle, awaited: _Awaited) -> bool:
 
 
 def _report(handle: Handle, opening: str, state: int) -> None:
-    if handle.on_stall is not None:  # the others must hear that this rank ends because of the stall
-        give_up(handle, state, "its watchdog")
-    logging.getLogger("ncclink").error("%s", investigate(handle, opening, state == TIMED_OUT))
+    is_fatal = handle.on_stall is not None
+    if is_fatal:  # the others must hear that this rank ends because of the stall
+        handle.history.set_state(state)
+    with giving_up(handle.directory if is_fatal else None, "an error of its watchdog"):
+        logging.getLogger("ncclink").error("%s", investigate(handle, opening, state == TIMED_OUT))
     if handle.on_stall is not None:
         handle.on_stall()
 

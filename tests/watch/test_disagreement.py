@@ -50,6 +50,20 @@ def test_every_rank_hears_at_a_barrier_or_the_close_even_if_its_neighbours_agree
         other.all_reduce(np.ones(shape))
 
 
+@on_ranks(2, (GPU_TORCH,))
+def test_a_barrier_on_any_stream_asks_no_rank_while_all_agree(comm):
+    import torch
+
+    served = open_handle(comm, "test").directory.served
+    _referee._PERIOD = 1000
+    for stream in (None, torch.cuda.Stream(), torch.cuda.current_stream()):
+        transfer(comm, x := torch.ones(2, 3, device="cuda"), x)
+        comm.all_reduce(x), comm.barrier(stream=stream)
+    asked = served.notes_taken
+    comm.barrier()  # after which the peer may close, and ask
+    assert asked == 0
+
+
 @on_ranks(3, (HOST,))
 def test_the_background_fails_every_rank_and_ends_a_wait(comm):
     other = comm.split(0)

@@ -121,13 +121,15 @@ class Referee:
         ledger, standings = directory.served.history.ledger, dict[int, Standing | None]()
         answers = self._ask(directory, ranks)
         self._hear(answers.values())
+        if directory.is_complete:  # so one that does not know the communicator is about to
+            standings |= dict.fromkeys(set(ranks or ()) - answers.keys())
         for rank, answer in sorted(answers.items()):
             if answer is Silence.DEAD or self.verdict is not None:
                 continue
             standing = read_standing(answer.excerpt) if isinstance(answer, Statement) else None
-            standings[rank] = standing = (
-                standing if standing and standing.era == ledger.era else None
-            )
+            if standing is not None and standing.era != ledger.era:
+                standing = None
+            standings[rank] = standing
             if isinstance(answer, Statement) and standing is not None:
                 comparison = self._comparisons.setdefault(rank, Comparison(directory.rank, rank))
                 if text := comparison.find_difference(ledger.excerpt(rank), answer.excerpt):
@@ -259,28 +261,31 @@ class _Background:
 
     def __init__(self) -> None:
         self._referees: list[weakref.ref[Referee]] = []
-        self._lock, self._is_running = threading.RLock(), False
+        self._changed, self._is_running = threading.Condition(), False
 
     def add(self, referee: Referee) -> None:
-        with self._lock:
+        with self._changed:
             self._referees.append(weakref.ref(referee))
+            self._changed.notify()
             if not self._is_running:
                 self._is_running = start_thread(self._run, "ncclink-referee") is not None
 
     def _run(self) -> None:
         while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._referees)
             time.sleep(_TICK)
             for reference in list(self._referees):
                 if not self._visit(reference()):
-                    with self._lock:
+                    with self._changed:
                         self._referees = [each for each in self._referees if each is not reference]
 
     @staticmethod
     def _visit(referee: Referee | None) -> bool:
         """Returns whether to come again."""
-        if referee is None or referee.verdict is not None or not referee.is_active():
-            return False
         try:
+            if referee is None or referee.verdict is not None or not referee.is_active():
+                return False
             referee.look(time.monotonic())
         except Exception:
             logging.getLogger("ncclink").exception("the ranks' calls could not be compared")

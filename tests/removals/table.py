@@ -14,6 +14,7 @@ SUSPECTS = re.compile(
 )
 NOT_FOR_STREAMS = {
     "ncclink/_cli/": "programs that use the library, and check their own results",
+    "ncclink/_lifecycle/_owners.py": "it only puts a deadline on a wait that NCCL makes anyway",
     "ncclink/nccl4py/__init__.py": "a docstring",
     "ncclink/torch/_compat/compiler.py": "it pins nodes of a graph, and no memory",
     "ncclink/ops/_pending.py": "it only leads to the `wait` of `_async_kernels.py`",
@@ -47,6 +48,7 @@ _TABLE = {
         ("driver.wait_event(<void*>then, self.event, 0)", BACKEND),
         ("driver.synchronize()", "only_after_its_last_use"),
     ],
+    "_bindings/_segments.pyx": [("    synchronize()", "pauses_and_allocates", "    pass")],
     "_arrays/_allocation.pyx": [("gpu.synchronize()", "only_after_its_last_use")],
     "_arrays/_dlpack.pyx": [
         ("self.record_torch_stream(self.member(x), self.current)", DROPPED),

@@ -22,7 +22,7 @@ _FILES = {
     " overlap results saved tracing unused",
     "refs": "fetch references rpc",
     "rendezvous": "listening rendezvous",
-    "torch": "as_nccl lost_names training",
+    "torch": "as_nccl lost_names pointers training",
     "testing": "testing",
     "watch": "check_mode diagnosis disagreement stalls",
     "weights": "comparing loading servers sharding",

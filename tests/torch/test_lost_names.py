@@ -108,6 +108,8 @@ COSTS = {
     "_get_current_rpc_agent": "rpc",
     "unsafe_get_ptr": "config borrow",
     "_comm_ptr": "[borrow]",
+    "_comm": "nccl4py",
+    "_cuda_customAllocator": "allocator",
     "_timeout": "borrow [backend]",
     "_cuda_hasPrimaryContext": "[borrow]",
     "_device_types": "borrow group [backend]",
@@ -242,6 +244,13 @@ def features():
         groups = importlib.import_module("ncclink.torch._compat.groups")
         assert len(groups.start_together(dist.group.WORLD, torch.device("cuda", 0), [])) == 1
 
+    def allocator():
+        assert importlib.import_module("ncclink.torch._compat.backends").allocator_from(1, 1)
+
+    def nccl4py():
+        groups = importlib.import_module("ncclink.torch._compat.groups")
+        assert groups.nccl4py_communicator(mock.Mock(["_comm"], _comm=comm)) is comm
+
     def rpc():
         with pytest.raises(RuntimeError, match="RPC agent is not set"):
             importlib.import_module("ncclink.torch._compat.groups").rpc_workers()
@@ -258,7 +267,7 @@ def features():
         assert ncclink.borrow(made).size == 1
 
     simple = (call, op, gradient, export, module, unbox, config, borrow, group, batch, rpc, backend)
-    others = (barrier, update, load, shard, fsdp, second, threads, transform, real)
+    others = (allocator, nccl4py, barrier, update, load, shard, fsdp, second, threads, transform, real)
     return {each.__name__: each for each in (*simple, *others)} | {
         "compile": compiled,
         "lend": lambda: exchange(ncclink.torch.as_process_group(comm)),

@@ -75,7 +75,7 @@ class RealBackend(Collectives, backends.TorchBackend):  # type: ignore[misc]
         return type(self)(child, store, config)
 
     def shrink(self, excluded: Sequence[int], flags: int = 0, options: Any = None) -> Self:
-        comm = self._launcher.comm or self.communicator("shrink_group")  # a failed one will do
+        comm = self.in_any_state("shrink_group")
         with timing_out_as_torch():
             child = comm.shrink(excluded, abort=bool(flags & _SHRINK_ABORT), config=options)
         return type(self)(child, self.store, self._config if options is None else options)

@@ -33,7 +33,7 @@ _Untyped: Any = object
 
 
 class Overrides(_Untyped):  # type: ignore[misc]
-    """Comes before torch's class. A subclass gives `count_calls`, beside torch's public methods."""
+    """Comes before torch's class. A subclass gives `count_calls` and torch's public members."""
 
     def __init_subclass__(cls) -> None:
         for name, method in list(vars(cls).items()):
@@ -46,6 +46,9 @@ class Overrides(_Untyped):  # type: ignore[misc]
 
     def _get_sequence_number_for_group(self) -> int:
         return int(self.count_calls())
+
+    def _comm_ptr(self) -> int:
+        return int(self.comm_ptr)
 
 
 class OurGroup(_TorchGroup):  # type: ignore[misc]
@@ -113,6 +116,12 @@ def options_with(config: Any, seconds: float) -> Any:
 @needed_for(BACKEND)
 def timeout_in(options: Any) -> Any:
     return options._timeout
+
+
+@needed_for("NCCL's allocator for torch")
+def allocator_from(allocate: int, free: int) -> Any:
+    """What a `MemPool` takes. The public way only finds its C functions by name, in a file."""
+    return _C._cuda_customAllocator(allocate, free)
 
 
 @functools.cache

@@ -140,6 +140,16 @@ def handle_reader(backend: Any) -> Callable[[], int] | None:
     return reader
 
 
+def runs_on_nccl4py(backend: Any) -> bool:
+    return type(backend).__name__ == "NCCL4PyBackend"
+
+
+@needed_for(_BORROWING)
+def nccl4py_communicator(backend: Any) -> Any:
+    """None once the backend has ended."""
+    return backend._comm
+
+
 def has_ended(backend: Any) -> bool:
     """For a backend with a null handle. "nccl2" splits unless it is still waiting to connect."""
     return backend.name() != "nccl" and bool(backend.supports_splitting)

@@ -28,9 +28,6 @@ class GroupAsBackend(NamedGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def supports_tensor_alloc(self, _device: object) -> bool:
-        return False
-
     @property
     def _device_types(self) -> list[torch.device]:
         # torch 2.15 attaches its flight recorder, which needs a real backend, to a group with any.

@@ -152,6 +152,19 @@ def test_a_new_result_on_a_chosen_stream_waits_for_its_memorys_last_use(comm, ar
         del out
 
 
+@on_ranks(2, (GPU_CUPY,))
+def test_a_new_halo_on_a_chosen_stream_waits_for_its_memorys_last_use(comm, arrays, engine):
+    library, x, stale = library_of(engine), filled(arrays, comm.rank), filled(arrays, -1)
+    own, side, peer = library.new_stream(), library.new_stream(), 1 - comm.rank
+    for _ in rounds(library, own, A_MOMENT):
+        with library.using(own):
+            stale + 0
+            out = comm.sendrecv(x, dst=peer, src=peer, stream=side)
+        library.synchronize()
+        assert distinct(arrays, out) == {peer}
+        del out
+
+
 @on_ranks(2, GPU)
 def test_temporaries_of_the_current_stream_are_reused_at_once(comm, arrays, engine):
     """As after any kernel, so that a host which runs ahead needs no more memory."""

@@ -77,7 +77,9 @@ class _Exchange:
         lines = sorted(f"rank {rank} called {each}" for each, rank in first_ranks.items())
         raise MismatchError(f"{self._caller}: {', but '.join(abridged(lines))}")
 
-    def _long_texts(self, channel: Channel, notes: list[bytes], own: bytes) -> dict[int, bytes]:
+    def _long_texts(
+        self, channel: Channel, notes: list[bytes], own: bytes
+    ) -> dict[int, bytes | bytearray]:
         sizes = {
             rank: int.from_bytes(note[1:9])
             for rank, note in enumerate(notes)

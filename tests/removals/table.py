@@ -100,6 +100,9 @@ _TABLE = {
         ("keep_in_order(handle, caller, &call, other)", "weights_and_scalars"),
         ("wait_for_allocation(handle, call.stream, out, target_kind, &target)", "new_result_on"),
     ],
+    "_calls/_exchange.pyx": [
+        ("wait_for_allocation(handle, call.stream, out, target_kind, &target)", "new_halo_on"),
+    ],
     "_calls/_launch.pyx": [
         ("follow_partner(handle, call)", VIEW),
         ("lead_partner(handle, call)", VIEW),

@@ -8,7 +8,7 @@ _FILES = {
     "": "docs examples extension install pairs sweep",
     "arrays": "nccl_memory",
     "bindings": "library tables",
-    "calls": "bad_input defects group_memory uneven",
+    "calls": "bad_input defects group_memory uneven values",
     "cli": "cli doctor",
     "cupy": "sharing",
     "faults": "campaign disagreement ownership_machine",

@@ -18,6 +18,7 @@ ARRAY = "c.allReduce(a.data.ptr, a.data.ptr, a.size, 7, 0, {})"
 WORKS = {
     "torch tensor, default stream": ("comm.all_reduce(t)", TENSOR.format(0), 1.1),
     "torch tensor, side stream": ("comm.all_reduce(t)", TENSOR.format("address"), 1.1),
+    "torch tensor, view with a config": ("quiet.all_reduce(t)", TENSOR.format(0), 1.1),
     "torch tensor, stream=side": (
         "comm.all_reduce(t, stream=side)",
         "t.record_stream(side); " + TENSOR.format("side.cuda_stream"),
@@ -75,6 +76,7 @@ def _measure(_on_gpu: bool) -> Samples:
     with ncclink.init() as comm:
         names = {
             "comm": comm,
+            "quiet": comm.with_config(ncclink.CallConfig(max_ctas=4)),
             "c": nccl.NcclCommunicator(1, nccl.get_unique_id(), 0),
             "t": torch.empty(1024, device="cuda"),
             "a": cupy.empty(1024, "f"),

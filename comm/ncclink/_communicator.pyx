@@ -6,6 +6,7 @@ from ._bindings._call cimport OP_RECV, OP_SEND, Operation
 from ._calls._collectives cimport collective, transfer
 from ._calls._group cimport expose
 from ._calls._profiling cimport is_profiling, profiled
+from ._calls._tuning cimport Tuning
 from ._handle._handle cimport Handle
 
 from collections.abc import Collection, Iterable, Sequence
@@ -45,10 +46,12 @@ Sizes: TypeAlias = Collection[int] | None
 Id: TypeAlias = bytes | bytearray | memoryview | SupportsBytes | Sequence[int]
 
 
-def wrap(Handle handle not None, bint owns, lender: object = None) -> Communicator:
+def wrap(
+    Handle handle not None, bint owns, lender: object = None, tuning: Any = None
+) -> Communicator:
     """A view of `handle`. Exactly one view of a handle that we created `owns` it."""
     cdef Communicator comm = Communicator.__new__(Communicator)
-    comm.handle, comm.owns, comm.lender = handle, owns, lender
+    comm.handle, comm.owns, comm.lender, comm._tuning = handle, owns, lender, tuning
     comm.size, comm.rank, comm.device = handle.size, handle.rank, handle.device
     return comm
 
@@ -63,12 +66,19 @@ cpdef Handle open_handle(object comm, str caller):
     return (<Communicator>comm).open(caller)
 
 
+cpdef Tuning tuning_of(object comm):
+    """The config that it gives its calls, or None."""
+    return (<Communicator?>comm)._tuning
+
+
 def kept_by(comm: object, str caller) -> Any:
     """What `Handle.kept` has for a communicator, which may have failed or closed."""
     if not isinstance(comm, Communicator):
         open_handle(comm, caller)
     cdef Handle handle = (<Communicator>comm).handle
-    return None if handle is None or handle.is_closed() else handle.kept.get(comm)
+    if handle is None or handle.is_closed():
+        return None
+    return handle.kept.get(comm._origin or comm)
 
 
 cdef inline tuple twice(sizes):
@@ -80,10 +90,11 @@ cdef object any_profile(str caller):
 
 
 cdef object run_profiled(
-    Handle handle, str caller, Operation operation, x, out, op, root, tuple lists, stream
+    Handle handle, Tuning tuning, str caller, Operation operation, x, out, op, root, tuple lists,
+    stream,
 ):
     with profiled(caller, x):
-        return collective(handle, caller, operation, x, out, op, root, lists, stream, False)
+        return collective(handle, tuning, caller, operation, x, out, op, root, lists, stream, False)
 
 
 @cython.final
@@ -109,6 +120,8 @@ cdef class Communicator:
     cdef Handle handle  # None once a borrowed communicator is detached
     cdef object lender
     cdef bint owns
+    cdef readonly Tuning _tuning
+    cdef readonly object _origin  # what `with_config` made it from, whose references it shares
     cdef readonly int size
     """The number of ranks."""
     cdef readonly int rank
@@ -263,12 +276,20 @@ cdef class Communicator:
         cdef str caller = <str>NAMES[<int>operation]
         cdef Handle handle = self.attached(caller)
         if is_profiling():
-            return run_profiled(handle, caller, operation, x, out, op, root, lists, stream)
-        return collective(handle, caller, operation, x, out, op, root, lists, stream, False)
+            return run_profiled(
+                handle, self._tuning, caller, operation, x, out, op, root, lists, stream
+            )
+        return collective(
+            handle, self._tuning, caller, operation, x, out, op, root, lists, stream, False
+        )
+
+    cdef inline int warn_of_config(self, str caller, Operation operation) except -1:
+        return self._tuning is not None and self._tuning.applies_to(caller, <int>operation, False)
 
     cdef inline int move(self, Operation operation, x, peer, stream) except -1:
         cdef str caller = <str>NAMES[<int>operation]
         cdef Handle handle = self.attached(caller)
+        self.warn_of_config(caller, operation)
         if is_profiling():
             with profiled(caller, x):
                 return transfer(handle, caller, operation, x, peer, stream, False)
@@ -285,6 +306,18 @@ cdef class Communicator:
         Calls through it are not in the history, so a stall no longer blames this rank for lateness.
         """
         return expose(self.open("unsafe_get_ptr"))
+
+    def with_config(self, config: object) -> Communicator:
+        """Returns a view whose collectives take `config`, a `CallConfig`. It needs NCCL 2.31.
+
+        The view borrows this communicator, and works wherever one does. All ranks must give a
+        collective the same config. It is copied, and replaces any that this object has.
+        """
+        cdef Handle handle = self.open("with_config")
+        origin = self._origin or self
+        cdef Communicator view = wrap(handle, False, origin, Tuning(handle, "with_config", config))
+        view._origin = origin
+        return view
 
     def history(self) -> list[PastCall]:
         """Returns this rank's latest 256 calls, oldest first. It also works after a fault.
@@ -392,8 +425,10 @@ cdef class Communicator:
 
         A rank of None leaves that half out, and its array is not touched.
         """
+        cdef Handle handle = self.open("sendrecv")
+        self.warn_of_config("sendrecv", OP_SEND)
         with any_profile("sendrecv"):
-            return _exchange.sendrecv(self.open("sendrecv"), x, out, dst, src, stream)
+            return _exchange.sendrecv(handle, x, out, dst, src, stream)
 
     def all_gather_object(self, value: Value) -> list[Value]:
         """Waits for every rank's `value`, and returns copies of them in the order of the ranks.
@@ -529,7 +564,7 @@ cdef class Communicator:
 
     cdef int detach(self) except -1:
         cdef Handle handle = self.handle
-        self.handle = self.lender = None
+        self.handle = self.lender = self._origin = None
         if handle is not None:
             handle.kept.pop(self, None)
         return 0
@@ -560,4 +595,6 @@ cdef class Communicator:
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else "owned" if self.owns else "borrowed"
+        if self._tuning is not None:
+            state += f", with {self._tuning.config!r}"
         return f"<Communicator rank {self.rank} of {self.size}, device {self.device}, {state}>"

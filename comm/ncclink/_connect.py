@@ -4,7 +4,7 @@ from ._base import _adapters
 from ._base._arguments import device_index, is_torch_non_member, show
 from ._base._waiting import Timeout
 from ._bindings import _devices, _nccl
-from ._communicator import Communicator, open_handle, wrap
+from ._communicator import Communicator, open_handle, tuning_of, wrap
 from ._lifecycle import _opening
 from ._rendezvous._launchers import read_launcher
 from ._rendezvous._master import at_master, torch_world
@@ -66,7 +66,7 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
     index = device_index("borrow", device)
     loan: _adapters.Loan | None
     if isinstance(obj, Communicator):
-        loan = _adapters.Loan(open_handle(obj, "borrow").pointer)
+        loan = _adapters.Loan(open_handle(obj, "borrow").pointer, tuning=tuning_of(obj))
     elif is_torch_non_member(obj):
         raise ValueError(
             "borrow: this rank is not a member of the torch group, so it has no handle; call "
@@ -80,4 +80,4 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
             f"not {show(obj)}; torch's default group is torch.distributed.group.WORLD, a mesh's is "
             "mesh.get_group(dim), and an address goes to Communicator.from_ptr"
         )
-    return wrap(_opening.adopt("borrow", loan, index), False, obj)
+    return wrap(_opening.adopt("borrow", loan, index), False, obj, loan.tuning)

@@ -2,6 +2,9 @@
  * a rank with Python and a rank without make the same calls. */
 #pragma once
 
+#include <stdio.h>
+
+#include "call_config.h"
 #include "collectives.h"
 #include "defects.h"
 #include "shapes.h"
@@ -10,6 +13,14 @@
 
 /* What else ranks can compare about a call: a transfer's tag, or the pass that an op runs in. */
 enum { UNLABELLED, TAGGED, FORWARD, BACKWARD, RECOMPUTED };
+
+/* A config for one call. */
+typedef struct {
+    const ncclCollConfig_t *config;
+    uint32_t mark;    /* what ranks compare of it */
+    int cluster_size; /* or -1 if that is unset */
+    void *owner;      /* the Python object that holds all this */
+} CallTuning;
 
 typedef struct {
     Operation operation;
@@ -23,6 +34,7 @@ typedef struct {
     size_t stream;
     size_t partner; /* a stream to be in order with, before and after; 0 for none, 1 for stream 0 */
     int on_stream; /* 0 for host memory, which is complete when the call returns */
+    const CallTuning *tuning; /* NULL unless NCCL's function for it takes a config */
     /* NCCL never sees the rest. */
     int label;
     uint64_t shape;      /* from pack_shape */
@@ -34,12 +46,16 @@ typedef struct {
 typedef int PlainCall(void *, void *, size_t, int, void *, void *);
 typedef int CallWithInt(void *, void *, size_t, int, int, void *, void *);
 typedef int CallWithInts(void *, void *, size_t, int, int, int, void *, void *);
+/* Their twins take a config last. */
+typedef int TunedCall(void *, void *, size_t, int, void *, void *, const void *);
+typedef int TunedCallWithInt(void *, void *, size_t, int, int, void *, void *, const void *);
+typedef int TunedCallWithInts(void *, void *, size_t, int, int, int, void *, void *, const void *);
 typedef int TransferCall(void *, size_t, int, int, void *, void *);
 
 typedef struct {
     int version;
     int (*group_start)(void), (*group_end)(void);
-    void *functions[OPERATIONS]; /* NULL where this NCCL has none */
+    void *functions[OPERATIONS], *twins[OPERATIONS]; /* NULL where this NCCL has none */
 } DataCalls;
 
 /* Fills `calls` through `find`. Returns the name of a function that is missing, or NULL. */
@@ -53,6 +69,9 @@ static inline const char *bind_data_calls(DataCalls *calls, void *(*find)(void *
         bool exists = row->function && version >= row->since;
         calls->functions[i] = exists ? find(library, row->function) : NULL;
         if (row->function && !row->since && !calls->functions[i]) return row->function;
+        char twin[32];
+        snprintf(twin, sizeof twin, "%sConfig", exists ? row->function : "");
+        calls->twins[i] = exists && version >= HAS_CALL_CONFIG ? find(library, twin) : NULL;
     }
     return NULL;
 }
@@ -97,12 +116,28 @@ static inline int issue_as_transfers(const DataCalls *nccl, const Call *call, in
     return call_failed(result) ? result : ended;
 }
 
+static inline int issue_tuned(const DataCalls *nccl, const Call *call) {
+    const Row *row = &collectives[call->operation];
+    void *twin = nccl->twins[call->operation];
+    void *comm = call->comm, *stream = (void *)call->stream, *send = call->send, *recv = call->recv;
+    const void *config = call->tuning->config;
+    int type = call->type, first = row->reduces ? call->op : call->root;
+    if (!twin) return ncclInvalidUsage;
+    if (row->reduces && has_root(row))
+        return ((TunedCallWithInts *)twin)(send, recv, call->count, type, first, call->root, comm,
+                                           stream, config);
+    if (row->reduces || has_root(row))
+        return ((TunedCallWithInt *)twin)(send, recv, call->count, type, first, comm, stream, config);
+    return ((TunedCall *)twin)(send, recv, call->count, type, comm, stream, config);
+}
+
 static inline int issue_plainly(const DataCalls *nccl, const Call *call, int size, int rank) {
     const Row *row = &collectives[call->operation];
     void *function = nccl->functions[call->operation];
     void *comm = call->comm, *stream = (void *)call->stream, *send = call->send, *recv = call->recv;
     size_t count = call->count;
     int type = call->type, op = call->op, root = call->root;
+    if (call->tuning) return issue_tuned(nccl, call);
     if (!function) return issue_as_transfers(nccl, call, size, rank);
     if (row->flow == ONE_PEER)
         return ((TransferCall *)function)(row->input ? send : recv, count, type, root, comm, stream);

@@ -46,6 +46,7 @@ typedef struct {
     unsigned magic, version;
     CALL_CONFIG_FIELDS(AS_MEMBER)
 } ncclCollConfig_t;
+_Static_assert(sizeof(ncclCollConfig_t) <= sizeof(ncclConfig_t), "_struct.pyx keeps it in that room");
 
 #define AS_CALL_FIELD(name, c_name, ...) \
     {offsetof(ncclCollConfig_t, c_name), #name, #c_name, __VA_ARGS__},

@@ -18,7 +18,8 @@ enum { LEDGER_LENGTH = 256, MARK_EVERY = 64, MARKS = 32, NO_REDUCTION = 255 };
 typedef struct {
     uint64_t number; /* the stamp */
     uint64_t turn, bytes, shape;
-    uint64_t detail; /* the tag, or the turn of a backward op's forward op if that is known */
+    uint32_t detail; /* the tag, or the turn of a backward op's forward op if that is known */
+    uint32_t config; /* the mark of its config, or 0 */
     uint32_t unseen; /* earlier calls that a peer may have entered in other lanes, or not at all */
     int32_t peer;    /* or the root */
     uint8_t operation, type, op, label;
@@ -90,7 +91,7 @@ static inline void add_facts(Fingerprint *sums, const Facts *call, uint64_t weig
     bool is_bytes = call->op == NO_REDUCTION && call->type <= ncclUint8;
     if (call->op != NO_REDUCTION) kind |= call->op << 8 | call->type << 16;
     else if (!is_bytes) add_optional(sums, TYPE_FACT, call->type, weight);
-    sums->calls += weight * (call->bytes * 0xC2B2AE3D27D4EB4F + kind + 1);
+    sums->calls += weight * (call->bytes * 0xC2B2AE3D27D4EB4F + (kind ^ (uint64_t)call->config << 32) + 1);
     if (call->unseen) sums->unseen += weight * call->unseen;
     if (is_made_of_transfers(call->operation)) sums->made_of_transfers += weight << call->is_uneven;
     if (call->shape) add_optional(sums, SHAPE_FACT + is_bytes, scramble(call->shape), weight);
@@ -107,6 +108,7 @@ static inline Facts facts_of(const Call *call, int operation, int peer) {
                    .label = call->label};
     /* Premultiplied sums have codes of each rank's own. */
     if (collectives[operation].reduces) facts.op = call->op < ncclNumOps ? call->op : ncclSum;
+    if (call->tuning) facts.config = call->tuning->mark;
     if (call->label != UNLABELLED) facts.detail = call->details[operation == OP_RECV];
     return facts;
 }

@@ -261,10 +261,8 @@ def test_on_nccl_the_backend_takes_only_gpus_and_a_new_torch_mixes_it_with_gloo(
             dist.all_reduce(x, group=mixed)
             assert x.tolist() == [2]
         assert ncclink.borrow(mixed).size == 2
-        with pytest.raises(ncclink.UnsupportedError, match="config for one collective"):
-            options = dist.AllreduceOptions()
-            options.config = {"max_ctas": 1}
-            dist.group.WORLD.allreduce([x], options)
+        dist.all_reduce(x, config={"max_ctas": 1})
+        assert x.tolist() == [4]
     dist.destroy_process_group()
 
 

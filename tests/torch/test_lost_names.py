@@ -267,7 +267,19 @@ def features():
         assert ncclink.borrow(made).size == 1
 
     simple = (call, op, gradient, export, module, unbox, config, borrow, group, batch, rpc, backend)
-    others = (allocator, nccl4py, barrier, update, load, shard, fsdp, second, threads, transform, real)
+    others = (
+        allocator,
+        nccl4py,
+        barrier,
+        update,
+        load,
+        shard,
+        fsdp,
+        second,
+        threads,
+        transform,
+        real,
+    )
     return {each.__name__: each for each in (*simple, *others)} | {
         "compile": compiled,
         "lend": lambda: exchange(ncclink.torch.as_process_group(comm)),

@@ -35,6 +35,7 @@ class Loan(NamedTuple):
     is_alive: Callable[[], bool | str] | None = None
     nonblocking: bool = False
     timeout: Timeout = None
+    tuning: object = None  # the config of the view that the other library's object was lent by
     introduce: Callable[[Any], None] | None = None  # gives a new `Handle` its directory
 
 

@@ -70,6 +70,11 @@ cdef extern from "call.h" nogil:
 
     enum:
         UNLABELLED, TAGGED, FORWARD, BACKWARD, RECOMPUTED
+    ctypedef struct CallTuning:
+        void* config
+        unsigned mark
+        int cluster_size
+        void* owner
     ctypedef struct Call:
         Operation operation
         void* comm
@@ -79,6 +84,7 @@ cdef extern from "call.h" nogil:
         const int64_t* sizes
         int type, op, root, source
         bint on_stream
+        const CallTuning* tuning
         int label
         uint64_t shape
         uint64_t details[2]

@@ -221,7 +221,7 @@ def scale_alone(
 ) -> int:
     """A premultiplied sum in place, on a communicator of one rank."""
     cdef Call call
-    call.operation, call.comm, call.sizes = OP_ALL_REDUCE, <void*>comm, NULL
+    call.operation, call.comm, call.sizes, call.tuning = OP_ALL_REDUCE, <void*>comm, NULL, NULL
     call.send = call.recv = <char*>data
     call.count, call.type, call.op, call.root, call.stream = count, nccl_type, op, 0, stream
     with nogil:

@@ -1,6 +1,7 @@
 cimport cython
 
 from .._handle._handle cimport Handle
+from ._tuning cimport Tuning
 
 
 @cython.final
@@ -10,6 +11,7 @@ cdef class Channel:
     cdef object deadline, scratch, side_scratch, buffer
     cdef size_t stream, capacity
     cdef double usual_timeout
+    cdef public Tuning tuning  # for what `issue` moves, and not for descriptions
     cdef readonly size_t bucket
     cdef readonly bint on_gpu
     cdef public object host_memory  # the caller may keep it for the next channel
@@ -19,6 +21,6 @@ cdef class Channel:
     cdef int stage(self, size_t target, size_t source, size_t size) except -1
     cpdef int issue(
         self, int operation, size_t send, size_t recv, size_t count, int root, object owner,
-        int nccl_type=*,
+        int nccl_type=*, bint is_tuned=*,
     ) except -1
     cdef int download_to(self, size_t target, size_t size) except -1

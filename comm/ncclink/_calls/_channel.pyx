@@ -120,12 +120,15 @@ cdef class Channel:
     cpdef int issue(
         self, int operation, size_t send, size_t recv, size_t count, int root, object owner,
         int nccl_type=1,  # bytes
+        bint is_tuned=True,
     ) except -1:
         """`operation` is the code of a collective, and `owner` keeps the memory alive."""
         cdef Call call = empty_call(self.stream)
         call.operation, call.send, call.recv = <Operation>operation, <char*>send, <char*>recv
         call.count, call.type, call.op, call.root = count, nccl_type, ncclSum, root
         call.on_stream = self.on_gpu
+        if is_tuned and self.tuning is not None:
+            self.tuning.apply(self.caller, &call)
         return launch_now(self.handle, self.caller, &call, owner, self.host_memory, True)
 
     def wait(self) -> None:
@@ -153,7 +156,7 @@ cdef class Channel:
         cdef size_t size = len(own), ranks = self.handle.size, offset = size * self.handle.rank
         self.reserve(size * ranks)
         self.upload(own, offset)
-        self.issue(OP_ALL_GATHER, self.bucket + offset, self.bucket, size, 0, None)
+        self.issue(OP_ALL_GATHER, self.bucket + offset, self.bucket, size, 0, None, 1, False)
         return self.download(size * ranks)
 
     def broadcast(self, bytes own not None, size_t size, int root) -> bytes | bytearray:
@@ -164,14 +167,14 @@ cdef class Channel:
         message = own if is_root else bytearray(size)
         cdef size_t start = address_of(message), done = 0, piece
         if not self.on_gpu:
-            self.issue(OP_BROADCAST, start, start, size, root, message)
+            self.issue(OP_BROADCAST, start, start, size, root, message, 1, False)
             return message
         self.reserve(1)
         while done < size:
             piece = min(size - done, <size_t>DEFAULT_BUCKET)
             if is_root:
                 self.copy(self.bucket, start + done, piece)
-            self.issue(OP_BROADCAST, self.bucket, self.bucket, piece, root, None)
+            self.issue(OP_BROADCAST, self.bucket, self.bucket, piece, root, None, 1, False)
             if is_root:
                 self.wait()
             else:

@@ -1,10 +1,11 @@
 from .._arrays._kind cimport Array, ArrayKind
 from .._bindings._call cimport Call, DType, Operation
 from .._handle._handle cimport Handle
+from ._tuning cimport Tuning
 
 cdef object collective(
-    Handle handle, str caller, Operation operation, x, out, op, root, tuple lists, stream,
-    bint below_autograd,
+    Handle handle, Tuning tuning, str caller, Operation operation, x, out, op, root, tuple lists,
+    stream, bint below_autograd,
 )
 cdef int transfer(
     Handle handle, str caller, Operation operation, x, peer, stream, bint below_autograd, int tag=*

@@ -34,6 +34,7 @@ from ._group cimport open_groups
 from ._launch cimport check_float8_reduction, check_peer, launch, launch_premultiplied, read_rank
 from ._sizes cimport read_sizes, require_rows
 from ._streams cimport choose_stream, keep_in_order, wait_for_allocation
+from ._tuning cimport Tuning
 
 from .._base._arguments import show
 from .._bindings._tables import REDUCTIONS, not_a_reduction
@@ -44,8 +45,8 @@ cdef object SUM_NAME = "sum"
 
 
 cdef object collective(
-    Handle handle, str caller, Operation operation, x, out, op, root, tuple lists, stream,
-    bint below_autograd,
+    Handle handle, Tuning tuning, str caller, Operation operation, x, out, op, root, tuple lists,
+    stream, bint below_autograd,
 ):
     """`op` is None where the collective has none, and `root` is 0. `lists` is None, or the sizes of
     the input's parts and of the output's.
@@ -117,6 +118,9 @@ cdef object collective(
         read_reduction(handle, caller, op, source.dtype, &call)
 
     call.shape = source.shape if lists is None else pack_tuple(row_shape)
+    call.tuning = NULL
+    if tuning is not None:
+        tuning.apply(caller, &call)
     if not (sends or in_place):
         source_kind = None
     if not receives:
@@ -161,7 +165,7 @@ cdef int transfer(
     check_peer(handle, caller, call.root)
     call.operation, call.op, call.type = operation, ncclSum, array.dtype.nccl_type
     call.send = call.recv = array.data
-    call.sizes, call.shape = NULL, array.shape
+    call.sizes, call.tuning, call.shape = NULL, NULL, array.shape
     call.label = TAGGED if below_autograd else UNLABELLED
     call.details[0] = call.details[1] = tag
     call.count = array.size * array.dtype.parts

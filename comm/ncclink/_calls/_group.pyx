@@ -10,6 +10,7 @@ from .._bindings._nccl cimport IN_PROGRESS, SUCCESS, check, load, nccl
 from ._claims cimport Anchors, anchors_of
 from ._sizes cimport keep_sizes
 from ._streams cimport follow_partner, lead_partner, partner_keeper
+from ._tuning cimport keep_tuning
 
 import collections
 import contextlib
@@ -83,7 +84,7 @@ cdef class Entry:
     cdef Handle handle
     cdef str caller
     cdef Call call
-    cdef object x, out, sizes, partner
+    cdef object x, out, sizes, partner, tuning
     cdef Anchors anchors
     cdef bint hold, is_ours
 
@@ -92,7 +93,7 @@ cdef Entry new_entry(Handle handle, str caller, Call* call, x, out, bint hold):
     cdef Entry entry = Entry.__new__(Entry)
     entry.handle, entry.call, entry.x, entry.out, entry.hold = handle, call[0], x, out, hold
     entry.caller, entry.anchors = caller, anchors_of(x, out)
-    entry.partner = partner_keeper(handle, call)
+    entry.partner, entry.tuning = partner_keeper(handle, call), keep_tuning(call)
     return entry
 
 
@@ -107,6 +108,16 @@ cdef class OpenGroup:
     def __cinit__(self) -> None:
         self.handles, self.entries, self.unmatched, self.pending = [], [], {}, []
         self.claims, self.openers, self.reductions = Claims.__new__(Claims), [], []
+
+    cdef int require_one_cluster_size(self, str caller, Call* call) except -1:
+        size = -1 if call.tuning == NULL else call.tuning.cluster_size
+        if self.cluster_size is not None and self.cluster_size != size:
+            raise ValueError(
+                f"{caller}: NCCL needs the same cga_cluster_size for all the collectives in a "
+                "group; give them all that config, or move this one out"
+            )
+        self.cluster_size = size
+        return 0
 
     cdef int require_own(self, str caller) except -1:
         for opener in self.openers:
@@ -141,6 +152,8 @@ cdef class OpenGroup:
     cdef int add(self, Handle handle, str caller, Call* call, x, out, bint hold) except -1:
         """Needs the handle's lock."""
         cdef Entry entry = new_entry(handle, caller, call, x, out, hold), partner
+        if call.operation != OP_SEND and call.operation != OP_RECV:
+            self.require_one_cluster_size(caller, call)
         entry.is_ours, entry.sizes = True, keep_sizes(&entry.call, handle.size)
         self.join(handle, caller)
         if (call.operation == OP_SEND or call.operation == OP_RECV) and call.root == handle.rank:

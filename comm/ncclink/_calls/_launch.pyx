@@ -31,6 +31,7 @@ from ._claims cimport Anchors, anchors_of, check_overlap
 from ._group cimport OpenGroup, current_group, open_groups
 from ._sizes cimport keep_sizes
 from ._streams cimport follow_partner, lead_partner, partner_keeper, read_stream
+from ._tuning cimport Tuning, keep_tuning
 
 from .._base._arguments import integer
 from .._base._errors import UnsupportedError
@@ -135,7 +136,7 @@ cdef class PendingCall:
     """A call that waits for NCCLINK_CHECK's comparison."""
 
     cdef Call call
-    cdef object x, out, factor, partner
+    cdef object x, out, factor, partner, tuning
     cdef bint hold
     cdef readonly Handle handle
     cdef Anchors anchors
@@ -177,7 +178,7 @@ cdef int compare_first(Handle handle, str caller, Call* call, x, out, bint hold,
     pending.x, pending.out, pending.hold, pending.factor = x, out, hold, factor
     pending.sizes = keep_sizes(&pending.call, handle.size)
     pending.place, pending.anchors = place_of_call(), anchors_of(x, out)
-    pending.partner = partner_keeper(handle, call)
+    pending.partner, pending.tuning = partner_keeper(handle, call), keep_tuning(call)
     check_stream(handle, caller, call.stream)
     cdef OpenGroup group = current_group()
     if handle.gpu is not None and call.on_stream and is_capturing(call.stream):
@@ -254,8 +255,8 @@ cdef int check_float8_reduction(Handle handle, str caller, Call* call) except -1
 
 
 def launch_raw(
-    Handle handle not None, str caller, int operation, size_t send, size_t recv, size_t count,
-    nccl_type: int, op: int, root: int, size_t stream,
+    Handle handle not None, Tuning tuning, str caller, int operation, size_t send, size_t recv,
+    size_t count, nccl_type: int, op: int, root: int, size_t stream,
 ) -> None:
     """For a library that passes addresses. What NCCL would reject is checked too, because a
     nonblocking communicator does not recover from that.
@@ -281,6 +282,8 @@ def launch_raw(
         raise ValueError(failure.text.decode())
     if row.reduces and call.type >= ncclFloat8e4m3:
         check_float8_reduction(handle, caller, &call)
+    if tuning is not None:
+        tuning.apply(caller, &call)
     handle.has_lent_calls = True
     launch(handle, caller, &call, None, None, False)
 

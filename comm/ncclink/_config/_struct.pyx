@@ -30,10 +30,6 @@ cdef extern from "call_config.h":
     const ConfigField* config_fields
     const ConfigField* call_config_fields
 
-cdef union EitherStruct:
-    ncclConfig_t config
-    ncclCollConfig_t call_config
-
 cdef size_t HEADER_BYTES = 16, LARGEST_STRUCT = 4096
 cdef dict interned = {}
 NEWEST_VERSION: Final[int] = NEWEST_CONFIG_VERSION
@@ -113,7 +109,7 @@ def has_magic(size_t address) -> bool:
 
 
 cdef class ConfigStruct:
-    cdef EitherStruct own
+    cdef ncclConfig_t own  # the larger of the two
     cdef char* memory  # `own`, or another library's struct
     cdef size_t size
     cdef readonly unsigned int version
@@ -127,8 +123,7 @@ cdef class ConfigStruct:
         # The padding is unset too: a later NCCL puts a field there, and zero is a real setting.
         for word in range(self.size // sizeof(int)):
             (<int*>self.memory)[word] = INT_MIN
-        self.own.config.size, self.own.config.version = self.size, self.version
-        self.own.config.magic = MAGIC
+        self.own.size, self.own.magic, self.own.version = self.size, MAGIC, self.version
         for field in layout.fields.values():
             self.write(field, None)
 

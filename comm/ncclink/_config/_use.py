@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from .._base._errors import UnsupportedError, warn
 from .._base._versions import format_version
-from ._config import AnyConfig, Config, refuse_unknown_fields
+from ._config import AnyConfig, CallConfig, Config, refuse_unknown_fields
 from ._effective import CONFIG, DEFAULT, Setting, effective_settings
 from ._fields import VALUE_SINCE
 from ._struct import FIELDS, NEWEST_VERSION
@@ -79,12 +79,16 @@ def write_into(caller: str, theirs: object, config: object, version: int) -> Non
         setattr(target, name, getattr(source, name))
 
 
-def _check_combinations(caller: str, config: Config) -> None:
+def check_ctas(caller: str, config: Config | CallConfig) -> None:
     if config.min_ctas and config.max_ctas and config.min_ctas > config.max_ctas:
         raise ValueError(
             f"{caller}: config field min_ctas={config.min_ctas} is above "
             f"max_ctas={config.max_ctas}; lower one or raise the other"
         )
+
+
+def _check_combinations(caller: str, config: Config) -> None:
+    check_ctas(caller, config)
     if (config.num_rma_ctx or 0) > _MOST_RMA_CONTEXTS:
         raise ValueError(
             f"{caller}: config field num_rma_ctx={config.num_rma_ctx} could make NCCL end the "

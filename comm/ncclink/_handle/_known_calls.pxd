@@ -20,6 +20,8 @@ cdef inline uint64_t kind_of(const Call* call, size_t count, bint in_group) noex
     if flow == ONE_PEER:
         return kind
     kind |= call.type << 6 | min(call.op, <int>ncclNumOps) << 11 | leading_zeros(count | 1) << 14
+    if call.tuning != NULL:  # it can change the algorithm
+        kind ^= <uint64_t>call.tuning.mark << 32
     return kind | <int>in_group << 20 | <int>(call.sizes != NULL) << 21
 
 

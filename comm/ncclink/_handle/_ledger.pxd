@@ -9,8 +9,8 @@ cdef extern from "ledger.h" nogil:
         LEDGER_LENGTH, MARKS, NO_REDUCTION, OPTIONAL_FACTS
     const uint64_t BUSY
     ctypedef struct Facts:
-        uint64_t number, turn, bytes, shape, detail
-        uint32_t unseen
+        uint64_t number, turn, bytes, shape
+        uint32_t detail, config, unseen
         int32_t peer
         uint8_t operation, type, op, label, part_of, is_uneven
     ctypedef struct Fingerprint:

@@ -100,7 +100,7 @@ class Agreement:
     """The rounds of one call. `view` is the communicator that the user made the call on."""
 
     def __init__(
-        self, handle: Handle, view: object, caller: str, timeout: Timeout, protocol: str = ""
+        self, handle: Handle, view: Any, caller: str, timeout: Timeout, protocol: str = ""
     ) -> None:
         """All ranks must give the same `protocol`, by default `caller`. `send` and `receive` share
         one, since they are the two ends of one transfer.
@@ -110,7 +110,8 @@ class Agreement:
         self.aftermath = ""  # ends the message of any failure to communicate
         self.is_awaited = False  # whether the peers will go on to another round of this call
         self.state = "nothing has changed"  # what a refusal says about the user's data
-        self.kept: Kept = handle.kept.setdefault(view, Kept())
+        self.kept: Kept = handle.kept.setdefault(view._origin or view, Kept())
+        self._tuning = view._tuning
         if handle.closed:  # by another thread, a moment ago
             handle.kept.clear()
         self._seconds = handle.timeout
@@ -121,6 +122,7 @@ class Agreement:
     def turn(self) -> Iterator[Channel]:
         """Holds the communicator, for rounds and transfers."""
         self._channel = Channel(self._handle, self._caller, self.kept.host_memory, self._seconds)
+        self._channel.tuning = self._tuning
         with self._channel:
             yield self._channel
             self.kept.host_memory = self._channel.host_memory

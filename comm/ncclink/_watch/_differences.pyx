@@ -41,6 +41,7 @@ from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from .._bindings._tables import BY_CODE, REDUCTIONS, TYPE_NAMES, TYPE_SIZES
+from .._config._call_use import describe_mark
 
 FACTS_BYTES: Final[int] = sizeof(Facts)
 cdef dict PASSES = {FORWARD: "a forward", BACKWARD: "a backward", RECOMPUTED: "a recomputed"}
@@ -97,6 +98,8 @@ cdef str show(const Facts* call):
     if call.op != NO_REDUCTION:
         facts.append(f"op={REDUCTIONS[call.op]}")
     facts += ranks + [f"tag={<int>call.detail}"] * (call.label == TAGGED)
+    if call.config:
+        facts.append(f"config={describe_mark(call.config)}")
     if call.shape:
         facts.append(f"shape={show_shape(call.shape)}")
     role = f"{PASSES[call.label]} op" if call.label in PASSES else ""

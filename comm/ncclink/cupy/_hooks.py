@@ -106,7 +106,7 @@ def lend_handle(obj: Any, _device: int | None) -> Loan | None:
     if not address:
         raise ClosedError("borrow: the CuPy communicator was destroyed, or never initialised")
     if isinstance(obj, LentCommunicator):
-        return Loan(address)
+        return Loan(address, tuning=obj._tuning)
     return Loan(address, lambda: obj.comm == address)
 
 

@@ -11,7 +11,7 @@ from .._bindings._tables import COLLECTIVES
 from .._calls import _launch
 from .._calls._group import expose
 from .._calls._lending import check_health
-from .._communicator import Communicator, open_handle
+from .._communicator import Communicator, open_handle, tuning_of
 from .._handle._handle import Handle
 from ._binding import nccl, require_shared_library
 
@@ -28,13 +28,14 @@ def lend(comm: Communicator, caller: str, owns: bool = False) -> "LentCommunicat
     open_handle(comm, caller)
     require_shared_library(caller)
     lent: LentCommunicator = LentCommunicator.__new__(LentCommunicator)
-    lent._source, lent._owns = comm, owns
+    lent._source, lent._owns, lent._tuning = comm, owns, tuning_of(comm)
     return lent
 
 
 class LentCommunicator(nccl.NcclCommunicator):  # type: ignore[misc]
     # Class defaults, because CuPy calls destroy() during collection, after the attributes are gone.
     _source: Communicator | None = None
+    _tuning: Any = None
     _owns = False  # only the result of commSplit, which has no other owner
 
     def __init__(self, *_arguments: object, **_keywords: object) -> None:
@@ -52,7 +53,8 @@ class LentCommunicator(nccl.NcclCommunicator):  # type: ignore[misc]
     def _issue(self, caller: str, name: str, *arguments: int) -> None:
         """The arguments are both buffers, the count, type, reduction and root, and the stream."""
         try:
-            _launch.launch_raw(self._handle(caller), caller, COLLECTIVES[name].code, *arguments)
+            handle, code = self._handle(caller), COLLECTIVES[name].code
+            _launch.launch_raw(handle, self._tuning, caller, code, *arguments)
         except NcclError as error:
             raise LentError(error.code, str(error)) from None
 

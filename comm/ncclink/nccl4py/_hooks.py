@@ -37,7 +37,7 @@ def lend_handle(obj: object, _device: int | None) -> Loan | None:
             "yet, or comes from a split that left this rank out"
         )
     if isinstance(obj, LentCommunicator):
-        return Loan(obj.ptr)
+        return Loan(obj.ptr, tuning=obj._tuning)
     # Comparing addresses would miss a destroy() and an initialize() that got the same address.
     holder = obj._comm
     return Loan(obj.ptr, lambda: obj._comm is holder)

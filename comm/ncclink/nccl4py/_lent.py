@@ -26,7 +26,8 @@ from .._bindings._tables import COLLECTIVES, Defect, has_defect
 from .._calls._group import expose, is_inside_group
 from .._calls._lending import call_on_arrays, call_through
 from .._calls._shared_stream import chosen_stream
-from .._communicator import Communicator, open_handle
+from .._communicator import Communicator, open_handle, tuning_of
+from .._config._config import CallConfig, refuse_unknown_fields
 from .._handle._handle import Handle
 
 # Our names for its calls on arrays, where they differ, and for those that are given no root.
@@ -51,7 +52,17 @@ def lend(comm: Communicator) -> "LentCommunicator":
     lent: LentCommunicator = LentCommunicator.__new__(LentCommunicator)
     nccl.core.Communicator.__init__(lent)
     lent._source, lent._own_handle = comm, handle
+    if (tuning := tuning_of(comm)) is not None:
+        lent._tuning, lent._call_config = tuning, _as_coll_config(tuning.config)
     return lent
+
+
+def _as_coll_config(config: CallConfig) -> Any:
+    cure = "give nccl4py's calls a config of their own"
+    refuse_unknown_fields("as_communicator", config, "would be lost", cure)
+    if config.ext:
+        raise UnsupportedError(f"as_communicator: nccl4py cannot take the field ext; {cure}")
+    return nccl.core.NCCLCollConfig(**config.to_dict())
 
 
 def _refuse(name: str) -> NoReturn:
@@ -64,6 +75,8 @@ class LentCommunicator(nccl.core.Communicator):  # type: ignore[misc]
     _source: Communicator | None = None
     _own_handle: Handle
     _shown: Any = None
+    _tuning: Any = None
+    _call_config: Any = None  # the same config, as nccl4py takes it
 
     def __init__(self, *_arguments: object, **_keywords: object) -> None:
         raise TypeError("a lent communicator cannot be initialised; use as_communicator(comm)")
@@ -202,6 +215,9 @@ def _move(
     source = sources[0] if sources and (is_root or row.root != "sends") else None
     writes = "recvbuf" in given and (is_root or row.root != "receives")
     target = ("recvbuf", given["recvbuf"]) if writes else None
+    tuning = lent._tuning if given.get("config") is None else None
+    if tuning is not None and tuning.applies_to(name, row.code, False):
+        given["config"] = lent._call_config
     op = int(given.get("op", nccl.core.SUM))
 
     def call(stream: int, fitted_op: int) -> None:

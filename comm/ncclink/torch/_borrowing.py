@@ -13,7 +13,7 @@ from .._base._waiting import Deadline, run_on_helper
 from .._bindings._devices import choose_device
 from .._bindings._library import nccl_called_by, require_same_nccl
 from .._calls._group import refuse_inside_group
-from .._communicator import open_handle
+from .._communicator import open_handle, tuning_of
 from .._config._config import Config
 from .._handle._handle import Handle
 from .._watch._directory import Directory
@@ -28,7 +28,8 @@ _directories: weakref.WeakKeyDictionary[dist.ProcessGroup, Directory] = weakref.
 
 def lend_handle(group: object, device: int | None) -> Loan | None:
     if (ours := ours_behind(group)) is not None:
-        return Loan(open_handle(ours.communicator("borrow"), "borrow").pointer)
+        comm = ours.communicator("borrow")
+        return Loan(open_handle(comm, "borrow").pointer, tuning=tuning_of(comm))
     is_group = isinstance(group, dist.ProcessGroup)
     backend: Any = groups.backend_on(group, torch.device("cuda")) if is_group else group
     read = groups.handle_reader(backend)

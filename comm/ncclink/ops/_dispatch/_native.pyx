@@ -27,7 +27,8 @@ from ..._bindings._operators cimport Member, Request, Tensor, bridge
 from ..._calls._group cimport current_group, open_groups
 from ..._calls._launch cimport check_float8_reduction, launch
 from ..._calls._streams cimport learn_stream
-from ..._communicator cimport open_handle
+from ..._calls._tuning cimport Tuning
+from ..._communicator cimport open_handle, tuning_of
 from ..._handle._handle cimport Handle
 from ..._handle._ledger cimport Ledger, enter_call, find_turns
 from ._roles cimport Role, current_role
@@ -236,10 +237,20 @@ cdef int run_request(const Member* member, Request* request) except? -1:
     if role is not None:
         request.call.label, request.call.details = role.label, role.details
     if (found := communicators.get(member.key)) is not None:
-        return run_on_handle(open_handle(found[0]() or found[1](caller), caller), caller, request)
+        comm = found[0]() or found[1](caller)
+        return run_on_handle(open_for(comm, caller, &request.call), caller, request)
     if (open_group := process_groups.get(member.key)) is not None:
         return run_on_group(open_group(caller), caller, member, request)
     raise ClosedError(f"{caller}: the group is closed")
+
+
+cdef Handle open_for(comm, str caller, Call* call):
+    """The communicator's handle. The call gets its config, which lives as long as `comm`."""
+    cdef Handle handle = open_handle(comm, caller)
+    cdef Tuning tuning = tuning_of(comm)
+    if tuning is not None:
+        tuning.apply(caller, call)
+    return handle
 
 
 cdef int note_turns(Ledger ledger, const Call* call) except -1:
@@ -300,7 +311,8 @@ cdef int run_on_group(group, str caller, const Member* member, Request* request)
         return failed
     device_type = "cuda" if request.call.on_stream else "cpu"
     if (ours := ours_behind(group, device_type)) is not None:
-        return run_on_ours(open_handle(ours.communicator(caller), caller), caller, member, request)
+        comm = ours.communicator(caller)
+        return run_on_ours(open_for(comm, caller, &request.call), caller, member, request)
     if (referee := _referees.referee_of(group, device_type)) is not None:
         referee.before_op(caller)
     with nogil:

@@ -94,10 +94,8 @@ class Collectives(Lifetime):
         return Work(batch)
 
     def _submit(self, caller: str, opts: Any, *requests: Request) -> Started:
-        if getattr(opts, "config", None) is not None:
-            refuse("a config for one collective", "pass it as the group's pg_options")
         batch = self._open_batch() or Batch(self._launcher, caller)
-        shown = batch.add(requests)
+        shown = batch.add(requests, getattr(opts, "config", None))
         with self.profiler_event(caller, shown) if is_profiling() else _NO_EVENT:
             if self._open is None:
                 batch.start(getattr(opts, "asyncOp", True))

@@ -11,7 +11,8 @@ from ..._bindings._call cimport OP_BARRIER, OP_RECV, OP_SEND, Operation
 from ..._bindings._cuda cimport Device
 from ..._calls._collectives cimport collective, transfer
 from ..._calls._group cimport current_group, open_groups
-from ..._communicator cimport open_handle
+from ..._calls._tuning cimport Tuning
+from ..._communicator cimport open_handle, tuning_of
 from ..._handle._handle cimport Handle
 
 import os
@@ -26,7 +27,10 @@ from ..._bindings._tables import COLLECTIVES
 from ..._calls._group import group_for
 from ..._calls._launch import hold_until_done, start_barrier
 from ..._communicator import Communicator
+from ..._config._config import CallConfig
+from ..._config._use import from_other_library
 
+cdef int MOST_TUNINGS = 64
 cdef dict CODES = {name: each.code for name, each in COLLECTIVES.items()}
 cdef tuple SMALL_INTEGERS = (torch.int8, torch.uint8)
 cdef set SHRINKING = {name for name, each in COLLECTIVES.items() if each.cuts and not each.joins}
@@ -44,6 +48,7 @@ cdef class Request:
     cdef Operation operation
     cdef object x, out, op, rank, sizes
     cdef int tag
+    cdef Tuning tuning
 
     def __init__(
         self, str name, x: object, out: object, op: object = None, rank: int = 0,
@@ -61,12 +66,15 @@ cdef class Request:
             start_barrier(handle, x.data_ptr(), stream.cuda_stream)
         elif self.is_transfer():
             x = out if x is None else x
+            if self.tuning is not None:
+                self.tuning.applies_to(name, <int>self.operation, False)  # which warns
             transfer(handle, name, self.operation, x, self.rank, stream, True, self.tag)
         else:
             if (self.sizes is not None or name in SHRINKING) and x.ndim != 1:
                 x = x.view(-1)  # torch cuts these by their number of elements, not along an axis
             collective(
-                handle, name, self.operation, x, out, self.op, self.rank, self.sizes, stream, True
+                handle, self.tuning, name, self.operation, x, out, self.op, self.rank, self.sizes,
+                stream, True,
             )
         return 0
 
@@ -105,12 +113,17 @@ cdef class Batch:
         self.unstarted, self.inputs, self.results, self.storages = [], [], [], []
         self.staged, self.listeners = [], []
 
-    def add(self, requests: Sequence[Request]) -> list[torch.Tensor]:
-        """Returns the tensors that stand for them in a profile."""
+    def add(self, requests: Sequence[Request], config: object = None) -> list[torch.Tensor]:
+        """Returns the tensors that stand for them in a profile. `config` is torch's `config=`."""
+        cdef Launcher launcher = self.launcher
+        cdef Tuning tuning = launcher.tuning
+        if config is not None:
+            tuning = launcher.tuning_for(self.caller, config)
         cdef list inputs = [], outputs = []
         for request in requests:
             inputs += listed((<Request?>request).x)
             outputs += listed((<Request>request).out)
+            (<Request>request).tuning = tuning
         if len(outputs) > 1:
             require_apart(self.caller, outputs)
         self.unstarted += requests
@@ -268,6 +281,8 @@ cdef class Launcher:
     cdef readonly bint owns, waits_block
     cdef readonly size_t launches
     cdef public bint has_reported_error  # through a future of `get_future_result`
+    cdef Tuning tuning  # that of a lent view
+    cdef dict tunings  # by the text of a `config=`, since checking one is slow
     cdef Device gpu
     cdef object side, side_end
     cdef size_t side_address
@@ -276,6 +291,7 @@ cdef class Launcher:
 
     def __init__(self, comm: Communicator, bint owns, bint high_priority) -> None:
         self.comm, self.handle = comm, open_handle(comm, "torch.distributed")
+        self.tuning, self.tunings = tuning_of(comm), {}
         self.owns, self.priority = owns, -1 if high_priority else 0
         setting = os.environ.get("TORCH_NCCL_BLOCKING_WAIT", "").lower()
         self.waits_block = setting in ("1", "y", "yes", "t", "true")  # as torch reads it
@@ -296,6 +312,16 @@ cdef class Launcher:
             )
         self.launches += 1
         return 0
+
+    cdef Tuning tuning_for(self, str caller, config):
+        """torch has turned the user's config into a dict."""
+        key = repr(config)
+        if (tuning := self.tunings.get(key)) is None:
+            tuning = Tuning(self.handle, caller, from_other_library(CallConfig, "torch", config))
+            if len(self.tunings) >= MOST_TUNINGS:  # as when each step has a tag of its own
+                self.tunings.clear()
+            self.tunings[key] = tuning
+        return tuning
 
     def after_failure(self, error: BaseException) -> None:
         """With blocking waits no watchdog ends a stuck kernel, so torch's backend aborts here."""

@@ -10,6 +10,7 @@ _FILES = {
     "bindings": "library tables",
     "calls": "bad_input defects group_memory uneven values",
     "cli": "cli doctor",
+    "config": "with_config",
     "cupy": "sharing",
     "faults": "campaign disagreement ownership_machine",
     "gpu": "dead_peers graphs memory_reuse one_rank other_arrays runner stream_order training"

@@ -110,6 +110,10 @@ def checkpoint_context(policy: Callable[..., Any] | Sequence[Any] | None = None)
 
     `policy` decides for all other ops, as in `create_selective_checkpoint_contexts`: it is a
     function, or a list of the ops to save. By default they are recomputed.
+
+    It also saves any op of your own that takes a boxed torch group, as from `pg.boxed()`. Without
+    it, an eager checkpoint communicates again when a rank first needs a saved tensor, and a
+    compiled one does not.
     """
     if not callable(policy):
         if not isinstance(policy, list | tuple | set | None):

@@ -84,7 +84,10 @@ def reduce(
 def all_gather(
     x: Tensor, group: Group, dim: int = 0, *, sizes: Sizes = None, async_op: bool = False
 ) -> Tensor:
-    """Joins every rank's `x` along `dim`. `sizes` gives their lengths there, if those differ."""
+    """Joins every rank's `x` along `dim`. `sizes` gives their lengths there, if those differ.
+
+    A program that has `sizes` here is traced for one rank, and is refused on another.
+    """
     dim = plain_int("all_gather", "dim", dim)
     if sizes is None:
         return _run("all_gather", x, group, (dim,), async_op)
@@ -102,7 +105,10 @@ def reduce_scatter(
     sizes: Sizes = None,
     async_op: bool = False,
 ) -> Tensor:
-    """Reduces `x`, cuts it along `dim` equally or into `sizes`, and gives each rank its part."""
+    """Reduces `x`, cuts it along `dim` equally or into `sizes`, and gives each rank its part.
+
+    With `sizes`, a traced program serves one rank only, as for `all_gather`.
+    """
     caller = "reduce_scatter"
     dim = plain_int(caller, "dim", dim)
     if sizes is None:
@@ -160,11 +166,20 @@ def send(x: Tensor, group: Group, peer: int, *, async_op: bool = False) -> Tenso
 
 
 def recv(like: Tensor, group: Group, peer: int, *, async_op: bool = False) -> Tensor:
-    """Receives a tensor like `like`. If that requires grad, backward sends the gradient back."""
+    """Receives a tensor like `like`. If that requires grad, backward sends the gradient back.
+
+    With `autograd.grad`, list `like` among the inputs. Traced code cannot create a tensor that
+    requires grad, so create it outside.
+    """
     return _run("recv", like, group, (plain_int("recv", "peer", peer),), async_op)
 
 
 def sendrecv(x: Tensor, group: Group, dst: int, src: int, *, async_op: bool = False) -> Tensor:
-    """Sends `x` to `dst`, and at the same time receives a tensor like it from `src`."""
+    """Sends `x` to `dst`, and at the same time receives a tensor like it from `src`.
+
+    It takes the place of `ncclink.group()`, in which ops cannot run. On a torch group without
+    `device_id=`, all ranks must make the first one, and a peer cannot answer it with `send` or
+    `recv`. A borrowed group has neither limit.
+    """
     dst, src = plain_int("sendrecv", "dst", dst), plain_int("sendrecv", "src", src)
     return _run("sendrecv", x, group, (dst, src), async_op)

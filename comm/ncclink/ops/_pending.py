@@ -110,6 +110,20 @@ def wait(pending: Pending | Tensor) -> Tensor:
     """Returns the result of an op that had `async_op=True`. A tensor is returned as it is.
 
     On a GPU it makes the current stream wait, and not the host.
+
+    `pending` is not a tensor. torch's functions and operators wait for it by themselves, but call
+    this before you pass it to a module with hooks, an `autograd.Function` or a checkpoint, or
+    return it from one. Ops start in program order, and hold no memory after the wait.
+
+    Compiled code keeps matrix products, convolutions, attention and custom ops before the wait, but
+    may move lighter work. There is no overlap on CPU tensors, in forward mode or inside a transform
+    of `torch.func`. Backward does not overlap if an op that started later must go first, if a
+    compiled graph ends before the wait, or if a checkpoint or your own backward could communicate
+    in between.
+
+    Calls in backward that belong to no op, such as those of a hook or of DDP, have no fixed order
+    with an overlapped op. Beside them, wait at the same place on all ranks, and compile alike. If
+    backward fails, abort the communicator, since only some ranks may have started an overlapped op.
     """
     if isinstance(pending, Tensor):
         return pending

@@ -225,6 +225,16 @@ def fetch(
 
     `into` is a module, or torch, CuPy or NumPy arrays in the form of `refs`, and is written in
     place. Without it you get new arrays of the owner's library, and the owner gets its own.
+
+    Names, shapes and types must match exactly, and a module must still have each shared name and
+    tie. Addresses and strides do not change. A module may be under `torch.compile`, DDP or a
+    checkpoint wrapper. Its extra state moves too, and then its `load_state_dict` post-hooks run. A
+    list of references fills its `parameters()` in order. Two destinations may share memory only if
+    they are the same view of it, and their values are tied. Plain data needs no place in `into`.
+
+    Use the `Communicator` object that you shared on. One call can mix several owners. Calls pair up
+    in the order in which each rank makes them, so threads need an order of their own, or a
+    communicator each.
     """
     agreement, request = Agreement(open_handle(comm, "fetch"), comm, "fetch", timeout), None
     agreement.aftermath = _AFTERMATH

@@ -79,6 +79,9 @@ class Ref:
     """A reference to `value`, which this process owns. It keeps the value alive.
 
     Any thread may create and share one. Only torch RPC can pickle it.
+
+    `value` is any array, even a strided one or one on the CPU, or plain data without NumPy's arrays
+    and scalars.
     """
 
     __slots__ = ("__weakref__", "_hold", "_id", "_owner", "_rref", "_source", "_spec", "_value")

@@ -79,7 +79,11 @@ def _read_offer(sent: Any, size: int) -> tuple[str, dict[Name, str], dict[str, E
 
 
 def share(comm: Communicator, refs: Refs | None, root: int = 0, *, timeout: Timeout = None) -> Any:
-    """Gives every rank the root's references, in the same form. Every rank calls it."""
+    """Gives every rank the root's references, in the same form. Every rank calls it.
+
+    The root need not own them. An owner learns that the others have dropped theirs at the next
+    `share` or `fetch` on `comm`. Closing `comm` releases them at once.
+    """
     agreement, offer = Agreement(open_handle(comm, "share"), comm, "share", timeout), None
     shared = register_of(agreement)
     with agreement.turn(), agreement.whole_call():

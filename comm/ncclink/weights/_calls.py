@@ -27,11 +27,15 @@ def send(
 
     `source` is a module, a mapping, or an iterable of `(name, array)`, which is read as it is sent.
     The senders may hold shards, replicas or different layers. Replicas must be equal, and
-    `check_replicas=False` saves reading them all to find out. `rename` gives each name's new one,
-    or None to leave that tensor out.
+    `check_replicas=False` saves reading them all to find out. Only a module's buffers may differ,
+    as they do under DDP, and those come from the first rank. If a generator communicates, as
+    `full_tensor()` does, every sender must yield the same tensors. `rename` gives each name's new
+    one, or None to leave that tensor out.
 
-    `dtype` converts floating-point values, except where the receiver keeps the source's type. It
-    can also be a function that gives a type for each new name, or None to keep its own.
+    `dtype` converts floating-point values, except where the receiver's `into` keeps the source's
+    type. Types of 8 bits or fewer are kept, and without `into` so are those of a module's buffers
+    and extra state. `dtype` can also be a function that gives a type for each new name, or None to
+    keep its own. That can convert 8-bit values too, but no wider integers.
 
     `timeout` limits each wait, and is by default the communicator's. `progress` is called with the
     bytes that this rank has moved and their total, which is None while the source is being read.
@@ -72,6 +76,11 @@ def receive(
     `partial`, the source may have other names too, which do not travel to this rank.
 
     Without `into` you get an iterator of `(name, array)`, whose whole arrays are yours to keep.
+    They are of the sender's library, and on your GPU unless the sender's are on its CPU. The loop
+    cannot use `comm`, and leaving it early raises on the other ranks.
+
+    After an update, autograd refuses a backward pass that saved the old values, and what autocast,
+    `parametrize.cached()` and FSDP2 had cached is dropped.
     """
     sync = Sync(comm, "receive", timeout, progress)
     sync.receive_into(into, partial)

@@ -123,6 +123,10 @@ def register(group: Communicator | dist.ProcessGroup, name: str) -> str:
     A name does not keep its group alive, and is free again once the group has closed. A group keeps
     its earlier names. One that has none gets a random one, so that a saved program cannot meet the
     wrong group by chance.
+
+    Dynamo traces again for each new group, unless you pass the ops a name, and register each group
+    under it. Running a program raises `Error` if no group has its name, `ClosedError` if that has
+    closed, and `ValueError` if it has another size.
     """
     global _holders_edition, _sizes_edition
     if not isinstance(name, str):

@@ -1,4 +1,7 @@
-"""The communicator of one push. The trainer is its rank 0, and the rest are the workers."""
+"""The communicator of one push. The trainer is its rank 0, and the rest are the workers.
+
+Each push makes a new one, since vLLM keeps only one and does not say whose it is.
+"""
 
 import contextlib
 import math

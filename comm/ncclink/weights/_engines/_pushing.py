@@ -162,6 +162,18 @@ class Pusher:
         missing. `running` says what becomes of requests in progress: "wait" lets them finish,
         "keep" holds them and goes on with the new weights, and "abort" ends them. The servers
         report `version`, which by default counts the pushes. The rest is as for `send`.
+
+        For a transformers model, fused experts are taken apart, a tied head goes once, and `rename`
+        gets the checkpoint's names. Adapters on quantized weights, and learned prompts, are
+        refused. So is a head that differs from the embedding, if the server ties the two.
+
+        A generator is checked only as it is read, so a mistake after its first request leaves the
+        servers paused. Let it yield each layer's tensors together. A layer is all that shares a
+        name up to its first number, such as `model.layers.7`.
+
+        The caches are flushed once. Several clients can take turns with one server; if one begins
+        while another is writing, the earlier one stops with an error. A worker has no timeout
+        inside NCCL, so Ctrl-C gives the request under way five seconds to end.
         """
         if self._team.closed:
             raise ClosedError(f"push: this {type(self).__name__} is closed")

@@ -219,7 +219,9 @@ class _SglangLink(Link[_Sglang]):
 class SGLang(Pusher):
     """A client of unmodified SGLang servers, which is used as `VLLM` is. It needs torch.
 
-    `api_key` is the servers' `--admin-api-key`.
+    `api_key` is the servers' `--admin-api-key`, and any `--api-key` must be the same. SGLang takes
+    any part of a model. It runs with `NCCL_CUMEM_ENABLE=0`, so this sets that too unless it is set,
+    which comes too late if this process has used NCCL already.
     """
 
     __module__ = "ncclink.weights"

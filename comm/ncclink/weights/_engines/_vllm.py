@@ -242,6 +242,16 @@ class VLLM(Pusher):
     servers. `checkpoint` is the folder, or the name on the Hugging Face Hub, of the model that they
     serve, for when they do not name one that this machine has. `timeout` limits each wait for them,
     also for one that is still starting, and is by default ten minutes.
+
+    If data-parallel ranks have URLs of their own, list them all. Requests use no proxy. Only a
+    checkpoint's headers are read. Without one, the server is asked for its parameters' names, which
+    it tells only with their checksums, so that takes a while once. It also tells the sizes of all
+    but its experts.
+
+    By default vLLM wants some of every parameter, and with `VLLM_RELOAD_MODE=layerwise` it takes
+    any set of whole modules. `push` refuses a part that it would not take. When vLLM is short of
+    memory, it puts running requests back into its queue, so `running="wait"` also waits until the
+    server's metrics show that queue empty.
     """
 
     __module__ = "ncclink.weights"

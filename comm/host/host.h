@@ -1,4 +1,46 @@
-/* The host library: NCCL's C interface over shared memory. Internals shared by its files. */
+/* The host library: NCCL's C interface over shared memory. Internals shared by its files.
+ *
+ * It returns what NCCL 2.30.7 was observed to return, with messages of its own. It reports 2.31.2,
+ * so that it can take a config for one call. Beside the differences that docs/host.md gives, these
+ * are on purpose. What NCCL does is in parentheses.
+ *
+ * ncclInvalidUsage:
+ * - Ranks disagree on the collective, count, type, reduction or root. Every rank gets the error,
+ *   and a blocking communicator stays usable (success, and then a hang or wrong data).
+ * - A send and its receive differ, even to self (success).
+ * - Ranks differ in maxCTAs. Each collective fails (an internal error or a hang).
+ * - Two ranks claim one number, or disagree on the size (a hang).
+ * - A collective comes after ncclCommFinalize (it runs, or fails after a minute).
+ * - A collective comes while suspended, or two threads are in one communicator (undefined).
+ *
+ * ncclInvalidArgument:
+ * - A handle is destroyed or unknown (undefined, and with size 0 a crash).
+ * - A buffer is null, or an all-to-all is in place (unchecked).
+ * - A group mixes blocking and nonblocking collectives (unchecked).
+ * - A shrink lists a rank twice, or one out of range (a child of the wrong size).
+ * - A pre-multiplied sum has a null scalar, or a shrink a null parent (a crash).
+ * - A buffer is device memory, whatever NCCL_CHECK_MODE says.
+ *
+ * ncclRemoteError:
+ * - A peer died, or ended its communicator. The message names it (the stream never completes).
+ * - An id is used again, or its maker has exited. This holds for the last 256 ids of a process, and
+ *   comes at once (after a minute).
+ *
+ * Success:
+ * - ncclCommInitAll of 0, and a huge numRmaCtx (a crash).
+ * - Two ranks on one device, a device that does not exist, and registering host memory (an error).
+ * - A shrink after a peer died (it fails if the network has reported that).
+ * - A split or shrink after one that did not finish (it can hang).
+ * - Suspending after a communicator that shared its resources was closed (an error or a crash).
+ *
+ * Other answers:
+ * - A nonblocking init that fails at once gives ncclInProgress, then the error (sometimes at once).
+ * - Aborting a parent during a split may leave no child (it leaves one to abort).
+ * - A split after a revoke works only if every rank has revoked (it works).
+ * - A config for one call is checked, except for its algorithms.
+ * - Memory statistics and suspending concern this rank's part of the shared memory.
+ * - ncclCommQueryProperties gives the rank, size and device, one team, and no device API, multimem,
+ *   GIN or one-sided calls. */
 #pragma once
 
 #define _GNU_SOURCE

@@ -107,6 +107,17 @@ cdef class Communicator:
     unless `sizes` gives the length of each rank's along axis 0, as a list or an array that is the
     same on all ranks.
 
+    An array must be contiguous, on this device, and no conjugate view. An output must not require
+    grad while grad mode is on, and writing to a tensor that autograd has saved makes backward
+    raise. Other libraries' arrays need `out` unless they have `__array_namespace__`. Those of JAX,
+    TensorFlow and Arrow can only be inputs, and the CPU waits until they have been computed.
+
+    `stream` is a torch or CuPy stream, an address, or an object with `__cuda_stream__`. Without it,
+    `x` and `out` must agree on their current stream, and a Numba array follows the one that it is
+    bound to. A call on a view of another library's memory is captured if either library's current
+    stream is. Such a view, or an array that was captured with `stream`, then lives as long as the
+    communicator.
+
     Whatever creates a communicator takes a `config` (anything that `Config.view` takes) and a
     `timeout` (seconds or a `timedelta`, by default ten minutes). That timeout also limits its later
     waits, unless they are given another. `device` is an index, "cuda:1", or a torch or CuPy device,
@@ -114,6 +125,8 @@ cdef class Communicator:
 
     A `with` block closes it, or aborts it after an exception. If it is borrowed, `close` and
     `abort` only end your use of it, and its owner's keeps working.
+
+    Threads may share it, and their calls take turns. In a forked child, it is already closed.
     """
 
     cdef object __weakref__
@@ -199,7 +212,8 @@ cdef class Communicator:
         """Joins the `size` ranks that meet at `host` and `port`, where rank 0 listens.
 
         A rank with another `name` or `secret` is turned away. `secret` defaults to NCCLINK_SECRET.
-        So is one of another torchrun or Slurm job, unless all have a name of their own or a secret.
+        A process of another torchrun or Slurm job is turned away too, and no outside process gets
+        into a Slurm job, unless all ranks have a name of their own or a secret.
         """
         caller = "from_address"
         size, rank = _arguments.size_and_rank(caller, size, rank)
@@ -322,7 +336,8 @@ cdef class Communicator:
     def history(self) -> list[PastCall]:
         """Returns this rank's latest 256 calls, oldest first. It also works after a fault.
 
-        Each has a `number`, `name`, `count`, `dtype`, and a `peer` or `root`.
+        Each has a `number`, `name`, `count`, `dtype`, and a `peer` or `root`. For a call with
+        sizes, `count` is that of one row.
         """
         cdef Handle handle = self.attached("history") if self.handle is None else self.handle
         return [each.call for each in read_report(handle.history.report(), handle.size).calls]
@@ -340,7 +355,12 @@ cdef class Communicator:
     ) -> Array:
         """Reduces `x` over all ranks. The result goes to `out`, or else replaces `x`.
 
-        Given a Python or NumPy number, it waits for the other ranks' numbers, and returns one.
+        Given a Python or NumPy number, it waits for the other ranks' numbers, and returns one, so
+        it cannot be in a `group` or a capture. Numbers are reduced with Python's arithmetic, in the
+        order of the ranks, so all get the same result. Integers stay exact, and their "avg" is a
+        float only if it has a fraction. A sum of bools counts them, and "min" and "max" return a
+        NaN. If all ranks pass one NumPy type, the result has that type, or raises `OverflowError`
+        where an integer would wrap around.
         """
         try:
             return self.run(OP_ALL_REDUCE, x, out, op, 0, None, stream)
@@ -433,8 +453,10 @@ cdef class Communicator:
     def all_gather_object(self, value: Value) -> list[Value]:
         """Waits for every rank's `value`, and returns copies of them in the order of the ranks.
 
-        A value is plain data, and may hold NumPy arrays and scalars. Nothing is pickled. If one
-        rank's cannot travel, or takes more than 128 MiB as JSON, every rank raises.
+        A value is plain data, and may hold NumPy arrays and scalars, except those of objects or
+        records. Nothing is pickled. The limit is 128 MiB of JSON for each rank, or 96 MiB of
+        arrays. If one rank's value is refused, every rank raises, and the communicator stays
+        usable. It cannot be in a `group` or a capture.
         """
         with any_profile("all_gather_object"):
             return _values.all_gather(self.open("all_gather_object"), self, value)
@@ -450,7 +472,8 @@ cdef class Communicator:
     def barrier(self, *, stream: object = None) -> None:
         """Blocks the host until every rank has called it and this rank's issued work is done.
 
-        It raises `MismatchError` if the ranks' calls so far differ, as `close` does.
+        It raises `MismatchError` if the ranks' calls so far differ, as `close` does. It cannot be
+        captured.
         """
         cdef Handle handle = self.open("barrier")
         refuse_inside_group("barrier")
@@ -458,7 +481,11 @@ cdef class Communicator:
             _launch.barrier(handle, stream, Deadline("barrier", handle.timeout))
 
     def synchronize(self, timeout: Timeout = None) -> None:
-        """Waits for the work issued on every stream, and raises NCCL's asynchronous error."""
+        """Waits for the work issued on every stream, and raises NCCL's asynchronous error.
+
+        On the default stream, and on streams that torch or CuPy created, it also waits for whatever
+        you queued afterwards, as do `barrier` and `close`.
+        """
         cdef Handle handle = self.open("synchronize")
         refuse_inside_group("synchronize")
         handle.synchronize(Deadline("synchronize", timeout, handle.timeout))
@@ -481,7 +508,14 @@ cdef class Communicator:
     ) -> Communicator:
         """Creates a communicator without the ranks in `exclude`. Only the others call it.
 
-        With `abort`, unfinished work is stopped first, and its arrays are left undefined.
+        With `abort`, unfinished work is stopped first, and its arrays are left undefined. A rank
+        that has had a timeout or an error does that in any case. With `split_share`, either every
+        rank must have revoked the communicator or none.
+
+        After a fault it first tells the ranks that it leaves out, whose own `shrink` then raises,
+        also in other communicators that the survivors have not used since. Ranks that are out of
+        reach cannot be told, so it raises unless the survivors outnumber them, here and in the
+        largest communicator that is in use. In a tie, the side with the lowest rank goes on.
         """
         child = _children.shrink(self.unclosed("shrink"), exclude, abort, config, timeout)
         return wrap(child, True)
@@ -556,6 +590,15 @@ cdef class Communicator:
         """Stops running work and frees the handle, waiting ten minutes at most for NCCL.
 
         It needs no peer, and any thread may call it.
+
+        Freeing waits for all the work on the GPU. So while another communicator may have unfinished
+        work, this returns after a second, and the last `abort` waits for all. Where NCCL cannot use
+        CUDA's virtual memory for the host, as with NCCL_CUMEM_HOST_ENABLE=0, an abort or a revoke
+        also waits until the other ranks of the machine have made one, or have exited.
+
+        Aborting also ends a `split`, `shrink` or `grow` that is still waiting. Before NCCL 2.22.3,
+        their thread spins until the peer comes, as does that of a `create` that timed out. A failed
+        child is freed when its parent ends, and never if the parent is borrowed.
         """
         if self.owns:
             _closing.abort(self.handle)

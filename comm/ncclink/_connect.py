@@ -21,6 +21,22 @@ def init(
     With neither, there is one rank. `device` defaults to the local rank's GPU, and becomes the
     current device. Several ranks need a `store`, torch's group, or MASTER_ADDR and MASTER_PORT.
     If NCCLINK_SECRET is set, only ranks that have the same one can join.
+
+    You can call it any number of times. The ranks meet in torch's store if `torch.distributed` has
+    the same ranks. If only some have initialised that, pass `store`. A process is turned away if it
+    has another job's id, or if only one of it and rank 0 has an id. It reads these variables, and
+    if one launcher runs inside another, the earlier in this list counts:
+
+    - torchrun: RANK, WORLD_SIZE, LOCAL_RANK and TORCHELASTIC_RUN_ID
+    - Open MPI: OMPI_COMM_WORLD_RANK, OMPI_COMM_WORLD_SIZE, OMPI_COMM_WORLD_LOCAL_RANK and
+      PMIX_NAMESPACE
+    - MVAPICH: MV2_COMM_WORLD_RANK, MV2_COMM_WORLD_SIZE and MV2_COMM_WORLD_LOCAL_RANK
+    - MPICH and Intel MPI: PMI_RANK, PMI_SIZE and MPI_LOCALRANKID
+    - srun: SLURM_PROCID, SLURM_STEP_NUM_TASKS or else SLURM_NTASKS, SLURM_LOCALID, SLURM_JOB_ID and
+      SLURM_STEP_ID
+
+    Spaces and quotes around the secret are ignored. Where the ranks would meet in a store, a secret
+    makes them meet at a free port on the interface that NCCL uses.
     """
     world = torch_world()
     torchs_store, *in_torch = _adapters.hooks_for(world).group_members(world) or (None, 1, 0)
@@ -62,6 +78,14 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
     `obj` stays its owner, and is kept alive. If a torch group has no communicator yet, torch
     creates it now, so all the group's ranks must make this call. `device` chooses among a torch
     group's handles, and is otherwise only checked.
+
+    A torch group has no communicator before its first collective if it was made with `lazy_init`,
+    or without `device_id=` before torch 2.15. If such a group has `blocking=False`, Ctrl-C cannot
+    end the last part of the wait. The result has the group's timeout. A group that torch may
+    reconfigure cannot be borrowed, nor can torch 2.14's "nccl2" and "nccl-lazy".
+
+    Do not call `__init__` again on a borrowed CuPy communicator. If closing the result drops the
+    last reference to it, CuPy destroys the handle, and waits for the peers, even in a forked child.
     """
     index = device_index("borrow", device)
     loan: _adapters.Loan | None

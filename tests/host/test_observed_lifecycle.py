@@ -1,6 +1,6 @@
 """Splitting and ending communicators: the answers that NCCL 2.30.7 was observed to give.
 
-A comment marks each place where the host library differs on purpose; docs/host.md lists them.
+A comment marks each place where the host library differs on purpose; comm/host/host.h lists them.
 """
 
 import os

@@ -55,6 +55,10 @@ class StallError(TimeoutError, Error):
     `call` is the name of this rank's call. `missing` is the ranks that hold it up, ready for
     `shrink`. It is empty if no rank can be blamed or the others have gone on without this one, and
     None if they cannot be asked.
+
+    Where NCCL itself notices that a peer has gone, it comes at once, and is an `NcclError` too. A
+    timeout of `shrink`, or while the ranks connect or wait for each other to close, is a plain
+    `TimeoutError`.
     """
 
     __module__ = "ncclink"
@@ -72,7 +76,12 @@ def is_unexplained(error: BaseException) -> bool:
 
 
 class MismatchError(Error, ValueError):
-    """The ranks made different calls, or have settings that cannot work together."""
+    """The ranks made different calls, or have settings that cannot work together.
+
+    The message names the first call on which two ranks differed, if that is among their latest 256.
+    It shows the call as NCCL got it, with complex numbers as pairs, and bool as bytes. Without
+    NCCLINK_CHECK, every later call raises it too, and `close` aborts the communicator.
+    """
 
     __module__ = "ncclink"
 

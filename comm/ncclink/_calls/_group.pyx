@@ -1,4 +1,8 @@
-"""`group()`: NCCL's group, and all that must stay put until it ends."""
+"""`group()`: NCCL's group, and all that must stay put until it ends.
+
+A group gives NCCL its calls at its end, so that a refusal leaves no half of an exchange behind.
+Where other code may use the handle too, they go at once, which keeps the order among all calls.
+"""
 
 cimport cython
 from libc.limits cimport INT_MAX
@@ -409,6 +413,11 @@ cdef class group:
 
     It cannot mix blocking and nonblocking communicators, or contain a call that waits. No call may
     write memory that another uses. A generator or a coroutine must not pause inside it.
+
+    A call that overlaps another is refused, and if that error leaves the block, none of its calls
+    is made. That differs on a communicator which is borrowed or has given out its pointer. NCCL
+    then gets each call at once, so the earlier calls run, and `resize_` of a tensor in the group
+    drops the group with an error, which ends a nonblocking communicator.
     """
 
     cdef int process

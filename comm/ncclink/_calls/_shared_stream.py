@@ -43,6 +43,9 @@ def stream(s: Any = None) -> Iterator[Any]:
     that has been imported, and makes the stream's device current as well. On entry `s` waits for
     the streams that it replaces, and on exit they wait for it. The host never waits. Without a GPU
     it does nothing.
+
+    Enter it outside any `group`. torch takes its streams to last for ever, so a CuPy stream that
+    you pass is never destroyed. Create it once, and not at every step.
     """
     if is_inside_group():
         raise Error(

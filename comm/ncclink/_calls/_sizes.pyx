@@ -1,4 +1,8 @@
-"""The lists of an uneven call, as `shared/sizes.h` wants them."""
+"""The lists of an uneven call, as `shared/sizes.h` wants them.
+
+NCCL gets the calls that torch would make: a broadcast or a reduce for each part of `all_gather` and
+`reduce_scatter`, and otherwise sends and receives.
+"""
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.stdint cimport int64_t

@@ -51,7 +51,7 @@ class AnyConfig(Members):
         return config
 
     def unsafe_get_ptr(self) -> int:
-        """The address of the struct, valid while this object lives."""
+        """The address of the struct, valid while this object lives, so keep that in a variable."""
         return self._struct.address
 
     def to_dict(self) -> dict[str, Value]:
@@ -117,6 +117,11 @@ class Config(ConfigMembers, AnyConfig):
 
         The source is "config", "default", "unsupported", or a variable and the file that sets it. A
         value of None means that NCCL decides at run time.
+
+        NCCL looks for a variable in the environment, then in NCCL_CONF_FILE or else `~/.nccl.conf`,
+        and then in `/etc/nccl.conf`. The first definition wins, nothing is trimmed or unquoted, and
+        numbers are read as in C, so `010` is 8 and `true` is 0. This follows the source of NCCL
+        2.30.7.
         """
         return effective_settings(self.to_dict(), _nccl.version())
 

@@ -6,6 +6,15 @@ call returns, so its event is recorded at once, and it is never touched again.
 
 The watchdog comes here without the handle's lock, and CUDA's calls let other threads run. So a mark
 takes its place in the queue before its event is recorded, and counts as unfinished until then.
+
+Holding every array until the GPU is done would let a host that runs ahead use up the memory. So a
+tensor gets `record_stream` where it can, and a CuPy array needs nothing on the stream that its
+memory returns to. Both facts are read from those libraries' objects, and checked before they are
+trusted. The rest is held until a later call or wait finds its work done: views of another library's
+memory, tensors on streams that torch does not own, a CuPy array that has `stream=` or comes from
+another stream, and before CuPy 14.1 every CuPy array.
+
+A wait has a helper thread record its event, because that blocks while the stream's queue is full.
 """
 
 cimport cython

@@ -2,6 +2,9 @@
 
 Ranks collect in no agreed order, so each handle is freed by a thread of its own, which nobody waits
 for, and by an abort, which needs no peer.
+
+A handle leaks if other code may still use it. That is so after calls through a loan to CuPy or
+nccl4py, and if its pointer was taken, a call was captured, or it shares resources.
 """
 
 import _thread

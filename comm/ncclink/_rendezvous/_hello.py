@@ -1,4 +1,8 @@
-"""What a rank says about itself when it reaches rank 0, and who belongs to a meeting."""
+"""What a rank says about itself when it reaches rank 0, and who belongs to a meeting.
+
+A client without the secret is told only that the secrets differ, and the meeting goes on. Among the
+ranks that are admitted, another size or a second claim to a rank is an error on all that have come.
+"""
 
 import struct
 from typing import NamedTuple

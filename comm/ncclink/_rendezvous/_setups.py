@@ -2,6 +2,9 @@
 
 A setup is a digest of the machine, and then `name=text` items with a zero byte between them. An
 item whose name is that of a need lists the rank's options for it. The others are for messages.
+
+Variables that name a machine's own files, interfaces or devices, such as NCCL_DEBUG_FILE, are
+expected to differ, and are left out.
 """
 
 import contextlib

@@ -2,6 +2,8 @@
 
 Each is one round of an `Agreement`, so a value that cannot travel is refused on every rank. A short
 value travels in the round's header. Ranks make the same NCCL calls whatever their values' types.
+
+The history shows these calls as all-gathers and broadcasts of bytes.
 """
 
 import functools

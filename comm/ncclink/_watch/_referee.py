@@ -2,6 +2,11 @@
 
 The rank that finds a difference tells all the others, and only then fails itself. So a rank that
 sees a peer leave over one can always learn why.
+
+Once a second, a thread compares each rank's new calls with those of its next rank and its peers. A
+rank that has new transfers with more than eight peers takes them in turns. A barrier is one byte,
+and then the sum of all fingerprints if every rank is ours. Only if that shows a difference does
+each rank ask all the others, as it does at the close. Both wait five seconds at most for an answer.
 """
 
 import logging

@@ -23,6 +23,10 @@ def as_communicator(comm: _Communicator) -> _Any:
     """Lends `comm` as a `cupy.cuda.nccl.NcclCommunicator`, which keeps it alive.
 
     `destroy` and `abort` only end the loan. What `commSplit` returns is CuPy's own to destroy.
+
+    Closing it inside CuPy's `groupStart()` launches all that the group has so far, and no other
+    thread may close it meanwhile. CuPy's `groupEnd()` and its constructor both fail with
+    `blocking=False`, so create such a communicator with ncclink, and use `ncclink.group()`.
     """
     from ._lent import lend
 
@@ -30,7 +34,11 @@ def as_communicator(comm: _Communicator) -> _Any:
 
 
 def as_backend(comm: _Communicator) -> _Any:
-    """Lends `comm` as a `cupyx.distributed.NCCLBackend`, which can never free it."""
+    """Lends `comm` as a `cupyx.distributed.NCCLBackend`, which can never free it.
+
+    Its calls follow their arrays' stream, as those of `comm` do. CuPy cannot import that class
+    beside an mpi4py that has no MPI library, so install one, or remove mpi4py.
+    """
     from ._backend import LentBackend
 
     return LentBackend(comm)

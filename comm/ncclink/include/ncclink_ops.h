@@ -2,7 +2,12 @@
  *
  * Link libncclink_ops.so, which is in ncclink.get_library_dir(). It needs libtorch 2.11 or newer
  * in the process. Any thread may call these functions. Those that return an int return 0 on
- * success. An operator that fails throws c10::Error. */
+ * success. An operator that fails throws c10::Error. This header is in ncclink.get_include().
+ *
+ * Bind the name that the program was exported with, run the package, and unbind. Such a program has
+ * no gradients, and no async_op. A bound name also works in Python, where closing the handle's
+ * owner unbinds it. Its operators do not take the communicator's lock, and wait ten minutes at most
+ * for a nonblocking one. On a blocking one, abort waits for an operator that is inside NCCL. */
 #ifndef NCCLINK_OPS_H
 #define NCCLINK_OPS_H
 

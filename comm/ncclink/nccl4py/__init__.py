@@ -22,5 +22,7 @@ def as_communicator(comm: _Communicator) -> _Any:
     `comm.synchronize()` covers them. `destroy` and `abort` release its resources and end the loan,
     `finalize` does nothing, and `revoke` and `suspend` are refused. What `split`, `shrink` and
     `grow` return is nccl4py's own.
+
+    Closing it inside nccl4py's `group()` has the effect that it has in CuPy's `groupStart()`.
     """
     return _lent.lend(comm)

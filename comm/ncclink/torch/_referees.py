@@ -3,6 +3,9 @@
 Only ops are entered in such a group's ledger. A rank may answer one with a call of torch's, or of
 the borrowed communicator, so each entry also has the number of those that came before it. Once two
 ranks differ in that, they are no longer compared.
+
+The comparison begins once all ranks have run an op on the group. `ops.barrier` compares there, but
+closing the group only reports what is already known.
 """
 
 import hashlib

@@ -2,6 +2,25 @@
 
 The exit status is 0 if all is well, 1 after a failure or a missed target, 2 if it cannot run, and
 3 if work is left. Then the same command goes on where this one stopped.
+
+It needs one GPU, a C compiler, and a Python (PYTHON, or else python3) with torch, CuPy, NumPy,
+Cython, setuptools, cloudpickle, hypothesis, pytest, pytest-timeout and pytest-xdist. A step that
+needs more is skipped by name. It needs no network, and ignores NCCL's variables. A test fails after
+five minutes.
+
+The results file has these keys:
+
+- ran_on: "real GPUs", or a sentence that says that this was a rehearsal, whose steps count as
+  rehearsed and never as passed
+- code: a hash of the sources, the tests and the benchmark
+- hardware, versions: the GPUs and the processor; Python, NCCL, the driver and the packages
+- summary: the number of steps with each outcome
+- steps: each finished step's outcome and seconds, with the reason for a skip, the end of the output
+  after a failure, and a benchmark's figures
+- left: the steps that have not finished, in order
+
+A failed step is not run again. If the code, the hardware or a version has changed, the run starts
+afresh, and the old file gets ".previous" added to its name.
 """
 
 import argparse
@@ -23,7 +42,9 @@ _FAILED, _CANNOT_RUN, _WORK_IS_LEFT = 1, 2, 3
 
 
 def _read_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog=".ci/gpu", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog=".ci/gpu", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     add = parser.add_argument
     add("--results", type=Path, metavar="FILE", help="default: gpu-results.json in the checkout")
     add("--minutes", type=float, default=9, help="when to stop, with the build (default: 9)")

@@ -4,6 +4,9 @@ NCCL matches calls by their order alone, so two ranks that differ would swap gra
 runs the ready node with the highest number first, which gives our order only while one thread makes
 all the nodes and one thread runs them. Each op therefore has a `Turn`, and is postponed or refused
 if autograd reaches it while a later op of the same pass has not run.
+
+Edges from each op to the one before would enforce the order too, but backward would then enter
+graphs that the loss does not use, such as those of other microbatches.
 """
 
 cimport cython

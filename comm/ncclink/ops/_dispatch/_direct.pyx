@@ -2,6 +2,9 @@
 
 The dispatcher would otherwise be most of an op's cost. A profiler, a mode, a tracer or an unusual
 tensor needs it, and so gets it.
+
+The call goes through torch's stable C interface, or before torch 2.14 through one C++ function. If
+that is missing, every op takes the dispatcher, and `tests/ops/test_eager.py` fails.
 """
 
 from cpython.long cimport PyLong_AsLongLongAndOverflow

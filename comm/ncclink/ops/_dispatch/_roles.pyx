@@ -2,6 +2,9 @@
 
 Only eager code can be sure of that. A traced graph may hold backward ops and run in no backward
 pass at all, so its ops have no role, and fit any.
+
+Nor have ops in a hook, in a user's own backward or in a reentrant checkpoint's second run, or a
+communicator's own calls. The backward of `copy_to` cannot tell its forward op.
 """
 
 cimport cython

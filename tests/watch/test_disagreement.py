@@ -169,11 +169,13 @@ def test_ops_on_a_torch_group_are_compared_unless_a_rank_answers_with_other_call
     from ncclink import ops
 
     _referee._PERIOD, _referee._TICK, device = 0.0, 0.01, device_of(engine)
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), 2, rank == 0)
 
     @contextlib.contextmanager
     def world():
-        """Each has the same name in the same store. On GPUs rank 1 borrows it."""
+        """On GPUs rank 1 borrows it."""
         backend = "nccl" if device == "cuda" else "gloo"
         where = dist.PrefixStore(f"{next(rounds)}", store)
         dist.init_process_group(backend, store=where, rank=rank, world_size=2)

@@ -14,6 +14,7 @@
 
 enum { LEDGER_LENGTH = 256, MARK_EVERY = 64, MARKS = 32, NO_REDUCTION = 255 };
 #define BUSY UINT64_MAX
+#define ON_HOT_PATH static inline __attribute__((always_inline)) /* so the facts stay in registers */
 
 typedef struct {
     uint64_t number; /* the stamp */
@@ -85,7 +86,7 @@ static inline void add_optional(Fingerprint *sums, int fact, uint64_t value, uin
 }
 
 /* This alone decides which calls fit each other. With the weight negated, it takes a call out. */
-static inline void add_facts(Fingerprint *sums, const Facts *call, uint64_t weight) {
+ON_HOT_PATH void add_facts(Fingerprint *sums, const Facts *call, uint64_t weight) {
     uint64_t kind = is_transfer(call->operation) ? OP_SEND : call->operation | (uint64_t)call->peer << 24;
     /* Bytes that are only moved fit any type, whose shape then has other lengths. */
     bool is_bytes = call->op == NO_REDUCTION && call->type <= ncclUint8;
@@ -102,7 +103,7 @@ static inline void add_facts(Fingerprint *sums, const Facts *call, uint64_t weig
 }
 
 /* `operation` is the call's own, or one half of a sendrecv. */
-static inline Facts facts_of(const Call *call, int operation, int peer) {
+ON_HOT_PATH Facts facts_of(const Call *call, int operation, int peer) {
     Facts facts = {.bytes = block_bytes(call), .shape = call->shape, .peer = peer,
                    .operation = operation, .type = call->type, .op = NO_REDUCTION,
                    .label = call->label};
@@ -127,7 +128,7 @@ static inline void end_change(uint64_t *stamp, uint64_t value) {
 /* Copies all of a record but its stamp. */
 #define COPY_BODY(to, from, size) memcpy((uint64_t *)(to) + 1, (const uint64_t *)(from) + 1, (size) - 8)
 
-static inline __attribute__((always_inline)) void enter(Book *book, Fingerprint *lane, Facts facts) {
+ON_HOT_PATH void enter(Book *book, Fingerprint *lane, Facts facts) {
     if (book->standing.has_ended) return;
     Facts *slot = &book->latest[++book->number % LEDGER_LENGTH];
     facts.number = BUSY, facts.turn = lane->turn + 1, facts.unseen += book->unseen;
@@ -137,7 +138,7 @@ static inline __attribute__((always_inline)) void enter(Book *book, Fingerprint 
     end_change(&slot->number, book->number), end_change(&lane->turn, facts.turn);
 }
 
-static inline __attribute__((always_inline)) void enter_collective(Book *book, Facts facts) {
+ON_HOT_PATH void enter_collective(Book *book, Facts facts) {
     enter(book, &book->collectives, facts);
     book->made_of_transfers += is_made_of_transfers(facts.operation);
     uint64_t turn = book->collectives.turn;

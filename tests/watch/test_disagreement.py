@@ -190,12 +190,12 @@ def test_ops_on_a_torch_group_are_compared_unless_a_rank_answers_with_other_call
     for op in (ops.all_reduce, ops.reduce_scatter):
         with world() as group, pytest.raises(MismatchError, match=rf"(?s){op.__name__}.*\(4, 2\)"):
             op(ones(*[(2, 4), (4, 2)][rank]), group)
-            wait_until(lambda group=group: ops.barrier(group))
+            wait_until(lambda: ops.barrier(dist.group.WORLD))
     with world() as group:
         ops.all_reduce(ones(2), group)
         dist.all_reduce(ones(3)) if rank else ops.all_reduce(ones(3), group)
         ops.all_reduce(ones(4), group), ops.all_reduce(ones(5), group)
-        ops.barrier(group), ops.barrier(group)
+        ops.barrier(dist.group.WORLD), ops.barrier(dist.group.WORLD)
 
 
 @on_ranks(2, (HOST,))

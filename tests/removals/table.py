@@ -111,6 +111,7 @@ _TABLE = {
         ("partner_keeper(handle, call)", "keeps_the_cupy_streams"),
         ("handle.work.pin(x, out)", "keeps_its_array_until_abort"),
         ("handle.synchronize(deadline)", "barrier_waits_for_the_slowest"),
+        ("handle.gpu.order(scratch[0], call.stream)", "barrier_on_any_stream"),
     ],
     "_calls/_group.pyx": [
         ("follow_partner(handle, &entry.call)", "lone_ranks_call"),

@@ -27,6 +27,7 @@ DISPATCHED = f"{TRACING} transform"
 # The features that each name's loss costs. Those in brackets are lost on some releases only.
 COSTS = {
     "_cdata": "",
+    "_get_sequence_number_for_group": "",
     "_will_engine_execute_node": "compile threads",
     "_AutoDispatchBelowAutograd": DISPATCHED,
     "_after_autograd_keyset": DISPATCHED,

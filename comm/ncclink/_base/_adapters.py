@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, cast, overload
 
-from ._waiting import Timeout
+from ._waiting import Deadline, Timeout
 
 EXTRA_STATE = "_extra_state"  # the last part of its key in the state of a torch module
 _VLLM = "PyNcclCommunicator"  # many projects have a copy of this class, so it goes by its name
@@ -22,9 +22,18 @@ _ADAPTERS = {  # by the top module of an object's class
     "numba": "ncclink._numba",
     "numpy": "ncclink._numpy",
     "pyarrow": "ncclink._immutable",
+    "raft_dask": "ncclink._raft",
     "tensorflow": "ncclink._immutable",
     "torch": "ncclink.torch._hooks",
 }
+
+
+class Pausing(Protocol):
+    """How the library that owns a handle suspends and resumes it."""
+
+    def await_peers(self, deadline: Deadline) -> None: ...
+
+    def switch(self, suspends: bool) -> None: ...
 
 
 class Loan(NamedTuple):
@@ -37,6 +46,7 @@ class Loan(NamedTuple):
     timeout: Timeout = None
     tuning: object = None  # the config of the view that the other library's object was lent by
     introduce: Callable[[Any], None] | None = None  # gives a new `Handle` its directory
+    pausing: Pausing | None = None
 
 
 class NumpyValue(NamedTuple):

@@ -85,6 +85,10 @@ def _has_peer_on_this_machine(handle: Handle) -> bool:
     return hosts.count(address_of(directory.card)[0]) > 1
 
 
+def is_suspended(handle: Handle) -> bool:
+    return bool(_newer.memory_statistic("memory_stats", handle.pointer, _IS_SUSPENDED))
+
+
 def resume_alone(handle: Handle) -> None:
     """Before an abort. A resume maps this rank's memory again first, and only then waits.
 
@@ -101,7 +105,7 @@ def resume_alone(handle: Handle) -> None:
         _newer.call_with_flags("ncclCommResume", handle.pointer, 0)
 
     with contextlib.suppress(NcclError):
-        if not _newer.memory_statistic("abort", handle.pointer, _IS_SUSPENDED):
+        if not is_suspended(handle):
             return
         if handle.nonblocking:
             return resume()  # the abort ends its wait

@@ -21,6 +21,7 @@ from .._watch._cards import own_card
 from .._watch._check_mode import checker
 from .._watch._directory import Directory, waiting_in
 from .._watch._referee import appoint_referee
+from . import _owners
 from ._blocked_calls import aborting_when
 from ._closing import abort_unseen, discard, poll
 from ._first_calls import Guard, needs_guard
@@ -155,6 +156,8 @@ def adopt(caller: str, loan: Loan, wanted: int | None = None) -> Handle:
         handle = _adopt_afresh(Deadline(caller, loan.timeout), loan.address, handle)
         handle.is_alive = loan.is_alive
         handle.nonblocking |= loan.nonblocking
+        if loan.pausing is not None:
+            _owners.note(handle, loan.pausing)
         if loan.introduce is not None and handle.directory is None:
             loan.introduce(handle)
     if wanted is not None and wanted != handle.device:

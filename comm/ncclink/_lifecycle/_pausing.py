@@ -13,6 +13,7 @@ from .._bindings._devices import make_current
 from .._calls._group import refuse_inside_group
 from .._handle._handle import Handle, open_handles
 from .._watch._leaving import giving_up
+from . import _owners
 from ._blocked_calls import GRACE, draining, evict
 from ._closing import abort, poll
 from ._slow_calls import finish, manage
@@ -33,10 +34,11 @@ def _begin(handle: Handle, caller: str, function: str, timeout: Timeout) -> Dead
     deadline = Deadline(caller, timeout, handle.timeout)
     _newer.require(caller, function)
     refuse_inside_group(caller)
-    if not handle.owned:
+    if not handle.owned and (caller == "revoke" or not _owners.can_pause(handle)):
         raise UnsupportedError(
             f"{caller}: the library that owns this communicator would not know, and would go on "
             "using it; create one with ncclink"
+            + ("" if caller == "revoke" else ", or borrow a torch NCCL group without split_share")
         )
     return deadline
 
@@ -112,6 +114,8 @@ def suspend(handle: Handle, timeout: Timeout) -> None:
             "the parent without split_share and shrink_share"
         )
     handle.synchronize(deadline)
+    if not handle.owned:
+        return _owners.pause(handle, deadline, True)
 
     def work() -> None:
         handle.has_suspended = True
@@ -125,6 +129,8 @@ def suspend(handle: Handle, timeout: Timeout) -> None:
 
 def resume(handle: Handle, timeout: Timeout, caller: str = "resume") -> None:
     deadline = _begin(handle, caller, "ncclCommResume", timeout)
+    if not handle.owned:
+        return _owners.pause(handle, deadline, False)
 
     def work() -> None:
         if not handle.suspended:

@@ -7,19 +7,20 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._base._adapters import Loan
+from .._base._adapters import Loan, hooks_for
 from .._base._errors import ClosedError, UnsupportedError
 from .._base._waiting import Deadline, run_on_helper
 from .._bindings._devices import choose_device
 from .._bindings._library import nccl_called_by, require_same_nccl
 from .._calls._group import refuse_inside_group
-from .._communicator import open_handle, tuning_of
+from .._communicator import tuning_of
 from .._config._config import Config
 from .._handle._handle import Handle
 from .._watch._directory import Directory
 from .._watch._introductions import for_loan
 from ._backend._versions import ours_behind
 from ._compat import groups, tensors
+from ._pausing import GroupPausing
 from ._referees import referee_of
 
 # A program may borrow a group afresh at every step, and its ranks need only find each other once.
@@ -28,10 +29,16 @@ _directories: weakref.WeakKeyDictionary[dist.ProcessGroup, Directory] = weakref.
 
 def lend_handle(group: object, device: int | None) -> Loan | None:
     if (ours := ours_behind(group)) is not None:
-        comm = ours.communicator("borrow")
-        return Loan(open_handle(comm, "borrow").pointer, tuning=tuning_of(comm))
+        return Loan(ours.address("borrow"), tuning=tuning_of(ours.in_any_state("borrow")))
     is_group = isinstance(group, dist.ProcessGroup)
     backend: Any = groups.backend_on(group, torch.device("cuda")) if is_group else group
+    introduce = partial(_introduce, group) if is_group else None
+    if groups.runs_on_nccl4py(backend):
+        theirs = groups.nccl4py_communicator(backend)
+        if (loan := hooks_for(theirs).lend_handle(theirs, device)) is None:
+            raise _destroyed()
+        timeout = groups.backend_timeout(backend)
+        return Loan(loan.address, loan.is_alive, timeout=timeout, introduce=introduce)
     read = groups.handle_reader(backend)
     if read is None:
         if not is_group:
@@ -65,9 +72,11 @@ def lend_handle(group: object, device: int | None) -> Loan | None:
         except RuntimeError:
             return False
 
-    nonblocking = Config.view(backend.options).blocking is False
-    introduce = partial(_introduce, group) if is_group else None
-    return Loan(address, is_alive, nonblocking, groups.backend_timeout(backend), introduce)
+    config, timeout = Config.view(backend.options), groups.backend_timeout(backend)
+    store = group.get_group_store() if isinstance(group, dist.ProcessGroup) else None
+    pausing = None if store is None or config.split_share else GroupPausing(backend, store)
+    nonblocking = config.blocking is False
+    return Loan(address, is_alive, nonblocking, timeout, introduce=introduce, pausing=pausing)
 
 
 def _introduce(group: Any, handle: Handle) -> None:

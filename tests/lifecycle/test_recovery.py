@@ -76,18 +76,11 @@ def test_suspended_ranks_of_one_process_can_be_closed_in_a_loop(nccl):
     suspended = ncclink.Communicator.create_all()
     for each in suspended:
         each.suspend()
-    nccl.peer_absent = True  # until both have begun to resume
-    closing = in_thread(lambda: [each.close() for each in suspended])
-    nccl.await_call("Resume", 2)
-    nccl.peer_absent = False
-    closing.result(60)
-    assert nccl.library.unkind_live_handles() == 0 and not nccl.calls("Abort")
-
-    first, second = ncclink.Communicator.create_all()
-    first.suspend(), second.suspend(), first.abort()
-    nccl.peer_absent = True
-    second.close()
-    assert nccl.library.unkind_live_handles() == 0
+    nccl.peer_absent = True  # as each is, to a resume that this one thread makes for the other
+    for each in suspended:
+        each.close()
+    # Between neighbouring GPUs, NCCL leaks less if the memory is not brought back.
+    assert [name for name, _ in nccl.endings()] == ["Abort"] * 2 and not nccl.calls("Resume")
 
 
 @on_ranks(1, (HOST,))

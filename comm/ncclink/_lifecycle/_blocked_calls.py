@@ -80,7 +80,7 @@ def aborting_when(give_up: Callable[[], bool], slot: _nccl.Slot, device: int) ->
 
 def _has_peer_on_this_machine(handle: Handle) -> bool:
     if (directory := handle.directory) is None:
-        return False
+        return handle.is_all_local and handle.size > 1
     hosts = [address_of(card)[0] for card in directory.cards() if card != BLANK]
     return hosts.count(address_of(directory.card)[0]) > 1
 

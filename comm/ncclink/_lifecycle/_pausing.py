@@ -1,17 +1,16 @@
 """Revoke, suspend and resume, and the memory statistics that go with them."""
 
-import contextlib
 import threading
 import time
 from functools import partial
 from typing import NamedTuple
 
 from .._base._errors import Error, UnsupportedError
-from .._base._waiting import SLICE, Deadline, Timeout, run_on_helper, start_thread
+from .._base._waiting import SLICE, Deadline, Timeout, run_on_helper
 from .._bindings import _nccl, _newer
 from .._bindings._devices import make_current
 from .._calls._group import refuse_inside_group
-from .._handle._handle import Handle, open_handles
+from .._handle._handle import Handle
 from .._watch._leaving import giving_up
 from . import _owners
 from ._blocked_calls import GRACE, draining, evict
@@ -144,22 +143,11 @@ def resume(handle: Handle, timeout: Timeout, caller: str = "resume") -> None:
 
 
 def resume_to_close(handle: Handle, timeout: Timeout) -> None:
-    """NCCL cannot free memory that it has given back. If this rank cannot resume, it is aborted."""
-    if not handle.is_all_local:
-        return resume(handle, timeout, "close")
-
-    def try_to_resume(rank: Handle) -> None:
-        with contextlib.suppress(Error, TimeoutError):
-            resume(rank, timeout, "close")
-
-    # The resume waits for the other ranks, which this thread will only close afterwards.
-    ranks = [each for each in open_handles() if each.origin == handle.origin and each.suspended]
-    if len(ranks) == handle.size:
-        for thread in filter(None, [start_thread(partial(try_to_resume, each)) for each in ranks]):
-            thread.join()
-    for each in ranks:
-        if each.refusal is not None:
-            abort(each)
+    """NCCL cannot free memory that it has given back."""
+    if handle.is_all_local:  # a resume would wait for the ranks that are closed next
+        abort(handle)
+    else:
+        resume(handle, timeout, "close")
 
 
 def memory_stats(handle: Handle) -> MemoryStats:

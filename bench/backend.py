@@ -1,4 +1,11 @@
-"""torch.distributed on our backend and on torch's, over a do-nothing NCCL."""
+"""torch.distributed on our backend and on torch's, over a do-nothing NCCL.
+
+The calls are on the default group of our backend, beside a group of torch's NCCL backend, with two
+ranks. From 2.16, torch calls our backend from C++, and its flight recorder asks each asynchronous
+call for a future. A `send` is such a call and its wait. A thread completes those futures later, so
+that part of their cost slows both sides here. Before 2.16, torch calls our methods directly and
+records nothing.
+"""
 
 from bench.calls import run_on_null_nccl, time_statements
 from bench.report import Row, Samples, compare

@@ -1,4 +1,17 @@
-"""The cost of one call on a do-nothing NCCL, beside the unchecked call that people write."""
+"""The cost of one call on a do-nothing NCCL, beside the unchecked call that people write.
+
+The other side is `c.allReduce(pointer, pointer, count, type, op, stream)` through CuPy, with
+pointer and count read from the same array. For a tensor it is given the stream's address, so it
+never looks up the current stream, and only with `stream=side` does it call `record_stream`, which
+ours always does. For a CuPy array without `stream=`, it asks CuPy for the stream. For a CuPy view
+of a tensor, ours also looks up torch's.
+
+Every check of ours is on. Without a GPU, CUDA is a stand-in whose calls are almost free. On a real
+driver, each of our calls asks for the current context, and off the default stream also whether a
+graph is being captured. No row records an event. A call does record one when an array that ncclink
+holds has been dropped, or when it holds 16, and two for a view while the libraries' current streams
+differ.
+"""
 
 import os
 import timeit

@@ -1,4 +1,8 @@
-"""Costs that must grow no faster than the number of ranks, or of a group's calls."""
+"""Costs that must grow no faster than the number of ranks, or of a group's calls.
+
+The uneven call is one rank's, on the do-nothing NCCL. The others are on the host library, where all
+ranks share this machine's cores. A group's sends go to the rank itself.
+"""
 
 import multiprocessing
 import os

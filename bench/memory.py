@@ -1,4 +1,7 @@
-"""Growth in memory, descriptors and threads, on two ranks of the host library."""
+"""Growth in memory, descriptors and threads, on two ranks of the host library.
+
+Each figure is taken after a warm-up, on the worse of the two.
+"""
 
 import itertools
 

@@ -1,4 +1,9 @@
-"""The cost of one dispatcher op on a do-nothing NCCL, beside torch's own."""
+"""The cost of one dispatcher op on a do-nothing NCCL, beside torch's own.
+
+Where a gradient is recorded, the wait of torch's functional all-reduce is `wait_tensor`. Both sides
+run backward on the calling thread, as our ops arrange. The compiled row is the cost of one op in a
+graph of 16, with `aot_eager`, or on a GPU with Inductor.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,10 @@
-"""One all-reduce on a do-nothing NCCL, beside the other ways to make it."""
+"""One all-reduce on a do-nothing NCCL, beside the other ways to make it.
+
+The array is a torch tensor, on one rank. A borrowed communicator's call includes the check that
+torch's still lives, and the ctypes wrapper looks up the current stream. The real NCCL takes about
+1.5 µs to enqueue a small all-reduce, so one row adds that to both sides. The gain is smaller on a
+machine that runs torch's Python faster.
+"""
 
 import ctypes
 import importlib.util

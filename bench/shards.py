@@ -1,4 +1,12 @@
-"""Weight sync between shards: timed on the host library, and planned for a large cluster."""
+"""Weight sync between shards: timed on the host library, and planned for a large cluster.
+
+The timed matrices are those of `sync`, and go from two shards to two shards in another torch world.
+By hand means `full_tensor()` and a broadcast of each, on the same library.
+
+For the cluster, the real planner runs and no data moves. The model has the shapes of Llama 3 70B,
+in bfloat16. It goes from 64 FSDP trainers to 8 servers, each with 8 tensor-parallel workers that
+call `weights.receive`.
+"""
 
 import json
 import math

@@ -2,6 +2,10 @@
 
 As in nccl-tests, algorithm bandwidth is bytes over time, and bus bandwidth is that times
 2(n - 1)/n. It uses GPUs where there are any, and otherwise the host library.
+
+A point is the slower rank's time for one all-reduce, as the median of five rounds. Each library's
+result is checked at each size. On GPUs it runs beside `torch.distributed`, CuPy and nccl4py, and
+otherwise beside gloo and MPICH. It needs only the `bench` extra.
 """
 
 import argparse

@@ -1,4 +1,10 @@
-"""Weight sync of whole tensors: on the host library, and on GPUs where there are any."""
+"""Weight sync of whole tensors: on the host library, and on GPUs where there are any.
+
+There are two ranks, and the large model has a transformer's tensors. A sync reads each tensor's
+name, shape and type on both sides, and the loop of broadcasts compares nothing. The references are
+plain ones; those of `of_module` also follow each name through the module. Peak memory is that of a
+first sync.
+"""
 
 import collections
 import time

@@ -1,4 +1,29 @@
-"""Builds the test doubles, and gives the environment that puts them in place."""
+"""Builds the test doubles, and gives the environment that puts them in place.
+
+By itself, the CUDA stand-in's kernels do nothing, so fill tensors there by copying. With
+`simulated/` it becomes the simulation of a GPU:
+
+- Work is asynchronous. A kernel or an NCCL call returns at once, and runs when its turn on the
+  stream comes. NCCL's work waits there for its peers, even dead ones, until it is aborted. A
+  stream's queue blocks at 1,024 entries, freeing memory waits for the device, and graphs are
+  captured and replayed.
+- Values are real. Each of torch's kernels runs as its CPU twin, CuPy's are compiled for the CPU,
+  and the host library moves NCCL's data. Inductor schedules and reuses memory as usual, but calls
+  torch's kernels instead of generating its own.
+- A race fails the test, and the message names both uses. The stand-in tracks what is sure to come
+  before what, over streams, events and the host's waits, and the bytes that each kernel, copy and
+  NCCL call reads and writes. Two uses of a byte with no order between them, one of them a write,
+  are a race whichever would have run first. That includes memory that an allocator has handed out
+  again.
+
+It has these limits. All of a process's threads share what one of them has waited for, and the CPU's
+own uses of pinned memory are not tracked. Of a bare pointer in a CuPy `RawKernel`, only the first
+byte is. CuPy's atomics, CUB, Thrust and CUDA's other libraries do not run, nor do JAX's and Numba's
+kernels, and torch's random numbers cannot be captured. Device memory is the host's. Ranks whose
+calls disagree fail the test, where NCCL would hang or mix them up, unless STANDIN_NOTICES_NOTHING
+is set. CuPy 14.3 cannot be installed beside torch's default wheels, so only the tests without torch
+can use it.
+"""
 
 import fcntl
 import functools

@@ -1,4 +1,8 @@
-"""Starts whole vLLM and SGLang servers on the CPU, and asks them as their users would."""
+"""Starts whole vLLM and SGLang servers on the CPU, and asks them as their users would.
+
+They run over the host library and on loopback. Their routes, schedulers, caches, receivers and
+loaders are their own, and only kernels and CUDA are replaced.
+"""
 
 import contextlib
 import json

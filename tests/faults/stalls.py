@@ -2,6 +2,13 @@
 
 If that rank comes back afterwards, it must blame nobody, and be unable to go on by itself. On the
 unkind NCCL the ranks are real processes too, and each is told that its work will not finish.
+
+One of two to five ranks is dead, stopped, late, cut off, in another call or gone by an exception.
+The others make an all-reduce, a barrier, or a pipeline whose sends are queued behind its receives,
+which may cross two communicators. On the unkind NCCL, over half of the runs give each rank a
+network namespace. A thread of the test carries their packets, loses one in ten and delays the rest
+by up to 250 ms, or cuts one rank off. That needs root, `ip` and `/dev/net/tun`, and is skipped
+without them.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Decorators that run a test's body in child processes, on a chosen NCCL."""
+"""Decorators that run a test's body in child processes, on a chosen NCCL.
+
+To save time, a rank is a fork of a process that has done its imports, except on real GPUs or with
+`fresh=True`.
+"""
 
 import contextlib
 import functools

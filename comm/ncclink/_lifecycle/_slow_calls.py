@@ -1,4 +1,9 @@
-"""Makes a slow NCCL call on a handle: under its lock, and on a helper thread."""
+"""Makes a slow NCCL call on a handle: under its lock, and on a helper thread.
+
+NCCL cannot interrupt such a call, so this is what lets the caller time out. The helper disposes of
+a late result. NCCL's groups belong to a thread, so one that the helper leaves open never affects
+the user's.
+"""
 
 import threading
 from collections.abc import Callable

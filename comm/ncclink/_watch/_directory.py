@@ -3,6 +3,9 @@
 Each rank brings a card to the meeting, and derives a child's cards from its parent's. After a split
 it knows which cards may belong to the child, but not to which rank. It places them as it asks, and
 as it is asked.
+
+A process answers at a port on the network interface that NCCL uses, and only those that have a key.
+The ranks get the keys at their meeting, and pass them on along a chain of waits.
 """
 
 import contextlib

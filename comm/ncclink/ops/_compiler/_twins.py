@@ -3,6 +3,10 @@
 Every op has a twin, which takes an empty token first and returns a new one first. When a graph is
 traced for a compiler, each op becomes its twin and takes the token of the one before. Order is then
 a data dependency, which no pass may break. The token never leaves its graph.
+
+torch's own means of ordering fail: Inductor reorders side effects, effect tokens fail in a compiled
+checkpoint, and mutation breaks export's gradients. Each twin is pinned to the forward or backward
+half, and tagged as random so that torch does not run it on constants.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,6 +2,8 @@
 
 A part that a later torch has lost costs only the feature that needs it. So nothing here is looked
 up at import unless it has a fallback, and what would fail silently is checked before it is trusted.
+
+`tests/torch/test_lost_names.py` removes each name in turn.
 """
 
 import functools

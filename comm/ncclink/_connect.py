@@ -82,7 +82,9 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
     A torch group has no communicator before its first collective if it was made with `lazy_init`,
     or without `device_id=` before torch 2.15. If such a group has `blocking=False`, Ctrl-C cannot
     end the last part of the wait. The result has the group's timeout. A group that torch may
-    reconfigure cannot be borrowed, nor can torch 2.14's "nccl2" and "nccl-lazy".
+    reconfigure cannot be borrowed, nor can torch 2.14's "nccl2" and "nccl-lazy". From torch 2.15,
+    "nccl" is "nccl2", which binds a group to `device_id=`, or else to the local rank's GPU. To
+    suspend a torch group, its ranks first meet in its store, so a timeout leaves it as it was.
 
     Do not call `__init__` again on a borrowed CuPy communicator. If closing the result drops the
     last reference to it, CuPy destroys the handle, and waits for the peers, even in a forked child.

@@ -9,7 +9,6 @@ import functools
 import random
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +21,7 @@ from ncclink.testing._ranks import run_on_gpus
 from tests import doubles
 from tests.doubles.control import Unkind
 from tests.support.processes import LOOPBACK, on_unkind_library
+from tests.support.timing import await_true
 
 RANKS, PATIENCE = 3, 60
 ENGINES = ("simulated", "unkind")
@@ -102,13 +102,6 @@ def through_backend(name, x, step, peer, group):
             dist.all_to_all_single(x.new_empty(x.shape), x, group=group)
 
 
-def wait_until(condition):
-    end = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < end
-        time.sleep(0.002)
-
-
 # ---- One rank makes another call ----
 
 
@@ -137,7 +130,7 @@ def run_faulty(seed, comm, group):
     usual, odd = steps[place], steps.copy()
     victim = (usual.root + draw.randrange(2 if usual.name == "transfer" else RANKS)) % RANKS
     spoil(odd, place, fault)
-    end = draw.choice([comm.barrier, comm.close, lambda: wait_until(comm.synchronize)])
+    end = draw.choice([comm.barrier, comm.close, lambda: await_true(comm.synchronize)])
     with pytest.raises(ncclink.MismatchError) as caught:
         for step in odd if comm.rank == victim else steps:
             make(step, comm, group)
@@ -220,7 +213,7 @@ def run_ahead(leader, comm, signal):
 
     x = torch.empty(400, device="cuda")
     if comm.rank != leader:
-        wait_until(signal.exists)
+        await_true(signal.exists)
     for count in range(1, 301):
         comm.all_reduce(x[:count])
     signal.touch()
@@ -267,12 +260,14 @@ def play(engine, faulty, correct, folder):
     import torch.distributed as dist
 
     _referee._PERIOD, _referee._TICK = 0.0, 0.01  # so that the background sees programs halfway
+    _referee._LONGEST_WAIT = PATIENCE  # on the unkind NCCL, nothing else waits for a slow rank
     with ncclink.init(device=torch.cuda.current_device(), timeout=PATIENCE) as world:
         programs = [(run_faulty, seed) for seed in faulty]
         programs += [(run_correct, seed, engine, folder) for seed in correct]
         for run, seed, *more in programs:
             comm = world.split(0)
             group = ncclink.torch.as_process_group(comm)
+            world.barrier()  # or a slow rank could hear of the fault while it lends
             try:
                 run(seed, comm, group, *more)
             except BaseException as error:
@@ -280,7 +275,6 @@ def play(engine, faulty, correct, folder):
                 raise
             dist.destroy_process_group(group)
             comm.abort()
-            world.barrier()
 
 
 def run_seeds(engine, faulty, correct):

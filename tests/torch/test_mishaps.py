@@ -6,10 +6,10 @@ import threading
 import pytest
 
 import ncclink
-from tests.faults.disagreement import wait_until
 from tests.gpu.libraries import COUNT, Torch, distinct, filled, rounds
 from tests.support.optional import require_torch_with_cuda
 from tests.support.processes import GPU_TORCH, HOST, on_ranks, on_unkind, on_unkind_library, python
+from tests.support.timing import await_true
 from tests.torch.test_as_nccl import start
 from tests.torch.test_backend import QUIET
 
@@ -172,7 +172,7 @@ def test_unfinished_calls_share_one_thread_and_each_reports_its_own_end(nccl):
     before, nccl.peer_dead = threading.active_count(), True
     futures = [dist.all_reduce(x, async_op=True).get_future_result() for _ in range(20)]
     assert first.wait() == 0 and not any(future.done() for future in futures)
-    wait_until(lambda: threading.active_count() <= before)  # the first's reporter is about to end
+    await_true(lambda: threading.active_count() <= before)  # the first's reporter is about to end
     nccl.cuda.complete_all()
     assert [future.wait() for future in futures] == [0] * 20
 

@@ -13,10 +13,10 @@ import ncclink
 from ncclink import MismatchError
 from ncclink._communicator import open_handle
 from ncclink._watch import _referee
-from tests.faults.disagreement import wait_until
 from tests.faults.stalls import free_address
 from tests.ops.cases import NO_CACHES, device_of
 from tests.support.processes import GPU_TORCH, HOST, on_ranks, on_unkind
+from tests.support.timing import await_true
 from tests.watch.test_stalls import meet
 
 
@@ -71,7 +71,7 @@ def test_the_background_fails_every_rank_and_ends_a_wait(comm):
     with pytest.raises(MismatchError, match=r"rank 1 called recv\(count=6.*shape=\(3, 2\)"):
         if comm.rank == 2:
             other.recv(np.ones(1), 0)  # which is never sent
-        wait_until(other.synchronize)
+        await_true(other.synchronize)
     with pytest.raises(MismatchError, match="^all_reduce: the ranks disagree"):
         other.all_reduce(np.ones(1))
     other.close()
@@ -79,7 +79,7 @@ def test_the_background_fails_every_rank_and_ends_a_wait(comm):
     with pytest.raises(MismatchError, match="^close: "), comm.split(0) as other:
         handle = open_handle(other, "test")
         transfer(other, np.ones((2, 3)), np.ones((3, 2)))
-        wait_until(lambda: handle.refusal)  # so that no call of this rank's raises it
+        await_true(lambda: handle.refusal)  # so that no call of this rank's raises it
 
 
 @on_ranks(2, (HOST,))
@@ -190,7 +190,7 @@ def test_ops_on_a_torch_group_are_compared_unless_a_rank_answers_with_other_call
     for op in (ops.all_reduce, ops.reduce_scatter):
         with world() as group, pytest.raises(MismatchError, match=rf"(?s){op.__name__}.*\(4, 2\)"):
             op(ones(*[(2, 4), (4, 2)][rank]), group)
-            wait_until(lambda: ops.barrier(dist.group.WORLD))
+            await_true(lambda: ops.barrier(dist.group.WORLD))
     with world() as group:
         ops.all_reduce(ones(2), group)
         dist.all_reduce(ones(3)) if rank else ops.all_reduce(ones(3), group)
@@ -215,7 +215,7 @@ def test_a_new_torch_group_is_not_compared_with_a_destroyed_one_in_the_same_stor
         with pytest.raises(MismatchError) if is_faulty else contextlib.nullcontext() as caught:
             ops.all_reduce(torch.ones(shapes[comm.rank]), group)
             ops.barrier(group), ops.barrier(group)
-            wait_until(lambda group=group, is_faulty=is_faulty: ops.barrier(group) or not is_faulty)
+            await_true(lambda group=group, is_faulty=is_faulty: ops.barrier(group) or not is_faulty)
         assert not is_faulty or all(str(shape) in str(caught.value) for shape in shapes)
         comm.barrier()
         dist.destroy_process_group()
@@ -340,7 +340,7 @@ def test_the_background_asks_only_after_calls_and_lets_a_dropped_communicator_go
     for comm in comms:
         comm.all_reduce(nccl.cuda.array())
     referees = [open_handle(comm, "test").referee for comm in comms]
-    wait_until(lambda: all(each._entries_compared == 1 for each in referees))
+    await_true(lambda: all(each._entries_compared == 1 for each in referees))
     assert [len(each.notes()) for each in served] == [1] * 8  # each has heard from one neighbour
     asked = [each.notes_taken for each in served]
     for each in referees:

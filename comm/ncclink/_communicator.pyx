@@ -535,15 +535,16 @@ cdef class Communicator:
     def revoke(self, timeout: Timeout = None) -> None:
         """Stops running work but keeps the handle, for `shrink`, `split` or `close`.
 
-        It needs no peer, and any thread may call it. Only the owner can revoke or suspend.
+        It needs no peer, and any thread may call it. Only the owner can revoke.
         """
         _pausing.revoke(self.unclosed("revoke"), timeout)
 
     def suspend(self, timeout: Timeout = None) -> None:
         """Waits for issued work, then frees most of NCCL's memory. Every rank calls it.
 
-        Other calls raise until `resume`, and `close` resumes first. NCCL cannot suspend a
-        communicator that has ever shared its resources.
+        It works for the owner, and on a group borrowed from torch's NCCL backend. Other calls raise
+        until `resume`, and an owner's `close` resumes first. NCCL cannot suspend a communicator
+        that has ever shared its resources.
         """
         _pausing.suspend(self.open("suspend"), timeout)
 

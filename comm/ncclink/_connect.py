@@ -73,7 +73,7 @@ def _device_for(local_rank: int | None, size: int) -> int | None:
 
 
 def borrow(obj: object, *, device: object = None) -> Communicator:
-    """Shares the handle of a torch process group, or a CuPy, nccl4py or vLLM communicator.
+    """Shares the handle of a torch group, or of a CuPy, nccl4py, vLLM or raft-dask communicator.
 
     `obj` stays its owner, and is kept alive. If a torch group has no communicator yet, torch
     creates it now, so all the group's ranks must make this call. `device` chooses among a torch
@@ -102,8 +102,9 @@ def borrow(obj: object, *, device: object = None) -> Communicator:
         loan = _adapters.hooks_for(obj).lend_handle(obj, index)
     if loan is None:
         raise TypeError(
-            f"borrow: obj must be a torch ProcessGroup, or a CuPy, nccl4py or vLLM communicator, "
-            f"not {show(obj)}; torch's default group is torch.distributed.group.WORLD, a mesh's is "
-            "mesh.get_group(dim), and an address goes to Communicator.from_ptr"
+            "borrow: obj must be a torch ProcessGroup, or a CuPy, nccl4py, vLLM or raft-dask "
+            f"communicator, not {show(obj)}; torch's default group is "
+            "torch.distributed.group.WORLD, a mesh's is mesh.get_group(dim), and an address goes "
+            "to Communicator.from_ptr"
         )
     return wrap(_opening.adopt("borrow", loan, index), False, obj, loan.tuning)

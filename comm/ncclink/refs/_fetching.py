@@ -221,7 +221,8 @@ def fetch(
 
     Every rank of `comm` calls it, with the same `refs`, `to` and `bucket_bytes`. It waits for each
     array's current stream, and returns once this rank's part is complete. `timeout` limits each
-    wait, and is by default the communicator's.
+    wait, and is by default the communicator's. `bucket_bytes` is the size of the buffer through
+    which small and strided arrays pass.
 
     `into` is a module, or torch, CuPy or NumPy arrays in the form of `refs`, and is written in
     place. Without it you get new arrays of the owner's library, and the owner gets its own.

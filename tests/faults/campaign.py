@@ -217,7 +217,7 @@ def main():
         # The host library's ranks share one machine, so only the unkind one's get a network.
         obstacle = network.why_unavailable() if engine == "unkind" else "one machine"
         plans = [stalls.plan_of(seed, not obstacle) for seed in range(runs)]
-        failed = stalls.run_plans(engine, plans)
+        failed = stalls.run_plans(engine, plans, 16)
         lossy = obstacle or f"{sum(plan.has_network for plan in plans)} on a faulty network"
         print(f"{engine}: {runs - len(failed)} of {runs} stalls were blamed rightly ({lossy})")
         assert not failed, failed

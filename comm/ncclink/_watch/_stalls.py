@@ -121,7 +121,3 @@ def explain(handle: Handle, error: BaseException) -> BaseException:
             lost.code = error.code
             return lost
     return error
-
-
-def give_up(handle: Handle, state: int, _how: str) -> None:
-    handle.history.set_state(state)

@@ -90,7 +90,7 @@ def _collectives_done(directory: Directory) -> int:
 
 def gone_on(directory: Directory, answers: Mapping[int, Statement]) -> tuple[set[int], bool]:
     """The ranks that go on without this one, and whether a process of unknown rank does too."""
-    ranks, marks = set(), {}
+    ranks, marks = set(), dict[str, tuple[int, int]]()
     latest = {each: each.heard() for each in directories[:]}
     latest[directory] = directory.heard() | dict(answers)
     for each, statements in latest.items():
@@ -104,8 +104,8 @@ def gone_on(directory: Directory, answers: Mapping[int, Statement]) -> tuple[set
     done, cards = _collectives_done(directory), directory.cards()
     last_calls = {mark: number for mark, (number, count) in marks.items() if count >= done}
     for rank, card in enumerate(cards):
-        statement = latest[directory].get(rank)
-        if last_calls.get(_mark(card), -1) >= (_progress(statement)[0] if statement else 0):
+        newest = latest[directory].get(rank)
+        if last_calls.get(_mark(card), -1) >= (_progress(newest)[0] if newest else 0):
             ranks.add(rank)
     unplaced = set(directory.unplaced) - set(cards)
     return ranks - {directory.rank}, any(_mark(card) in last_calls for card in unplaced)

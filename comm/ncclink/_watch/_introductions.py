@@ -17,7 +17,7 @@ from .._base._waiting import SLICE, Deadline, start_thread
 from .._handle._handle import Handle
 from .._handle._history import History
 from ._cards import BLANK, address_of, derive, own_card
-from ._directory import Directory
+from ._directory import Directory, directories
 from ._history_client import PATIENCE
 from ._statements import Asker, Statement
 
@@ -41,6 +41,11 @@ def _alone(history: History, size: int, rank: int) -> Directory | None:
     cards = [BLANK] * size
     cards[rank] = own_card(max(size, 2))
     return None if cards[rank] == BLANK else Directory(history, rank, cards)
+
+
+def _copy_cards(source: Directory, target: Directory) -> None:
+    for rank, card in enumerate(source.cards()):
+        target.served.place(rank, card)
 
 
 def through_store(
@@ -68,9 +73,12 @@ def through_store(
 
     def introduce() -> None:
         with contextlib.suppress(Exception):  # a store that fails costs only the diagnosis
-            for their_size, other, card in reversed(list(_RECORD.iter_unpack(read_records()))):
-                if their_size == size:
-                    directory.served.place(other, card)
+            records = [each for each in _RECORD.iter_unpack(read_records()) if each[0] == size]
+            for _, other, card in reversed(records):
+                directory.served.place(other, card)
+            for each in directories[:]:
+                if each.card == directory.card:  # a later loan has taken it over
+                    _copy_cards(directory, each)
             directory.ask()
 
     _using_a_store.add(done)
@@ -81,8 +89,10 @@ def through_store(
 
 def for_loan(store: Any, earlier: Directory | None, handle: Handle) -> Directory | None:
     """For a borrowed torch group. `earlier` is from its last loan, whose handle has gone."""
+    directory: Directory | None
     if earlier is not None:
-        directory: Directory | None = Directory(handle.history, handle.rank, earlier.cards())
+        directory = Directory(handle.history, handle.rank, earlier.cards())
+        _copy_cards(earlier, directory)  # any that came meanwhile
     else:
         directory = through_store(store, "borrow", handle.history, handle.size, handle.rank)
     if directory is not None:

@@ -50,17 +50,23 @@ def _publish(directory: Directory, departure: Departure) -> bool:
 
 
 @contextlib.contextmanager
-def giving_up(directory: Directory | None, how: str) -> Iterator[None]:
-    """Around what follows a wait that ended without the others. `how` names an error or a call."""
+def still_waiting(directory: Directory | None) -> Iterator[None]:
+    """Around what follows a failed wait, so that other communicators do not find this rank idle."""
     if directory is None:
         yield
         return
     try:
         directory.served.count_as_waiting(math.inf)
-        _publish(directory, Departure(how + _at(traceback.walk_stack(sys._getframe())), True, True))
         yield
     finally:
         directory.served.count_as_waiting(_AFTERMATH)
+
+
+def giving_up(directory: Directory | None, how: str) -> contextlib.AbstractContextManager[None]:
+    """The same, where other ranks are known to be the reason. `how` names an error or a call."""
+    if directory is not None:
+        _publish(directory, Departure(how + _at(traceback.walk_stack(sys._getframe())), True, True))
+    return still_waiting(directory)
 
 
 def announce_exception(

@@ -11,7 +11,7 @@ from .._handle._handle import RECOVERY, Handle, advice_after
 from .._handle._history import CUT_OFF, TIMED_OUT, read_report
 from ._diagnosis import Verdict, diagnose
 from ._history_client import PATIENCE
-from ._leaving import giving_up
+from ._leaving import giving_up, still_waiting
 from ._survey import describe, unfinished
 
 _HASTY = 0.7  # seconds of patience after Ctrl-C
@@ -103,13 +103,16 @@ def explain(handle: Handle, error: BaseException) -> BaseException:
     """The error to raise in place of `error`, which has ended a wait on the handle."""
     if isinstance(error, KeyboardInterrupt):
         _note_interruption(handle, error)
-    elif handle.referee is not None and (mismatch := handle.referee.explain(error)):
-        return cast(BaseException, mismatch)
-    elif type(error) is TimeoutError:
+        return error
+    if handle.referee is not None:
+        with still_waiting(handle.directory):
+            if mismatch := handle.referee.explain(error):
+                return cast(BaseException, mismatch)
+    if type(error) is TimeoutError:
         handle.history.set_state(TIMED_OUT)
         with giving_up(handle.directory, StallError.__name__):
             return investigate(handle, str(error), since=seconds_waited(error))
-    elif type(error) is NcclError and error.code in (REMOTE_ERROR, INVALID_USAGE):
+    if type(error) is NcclError and error.code in (REMOTE_ERROR, INVALID_USAGE):
         handle.history.set_state(CUT_OFF)
         with giving_up(handle.directory, NcclError.__name__):
             verdict = _investigate(handle, _LATELY, False)

@@ -169,7 +169,7 @@ class Survey:
         while queue:
             call, (rank, made) = queue.popitem()
             if call not in self._queues:
-                ahead, further = {}, {}
+                ahead, further = dict[frozenset[int], Wait](), {}
                 for other, number in self.queued_matches(made, rank):
                     if not self.has_failed(other):
                         ahead |= {each.ranks: each for each in self._own_waits(other, number)}

@@ -2,6 +2,10 @@
 
 A rank is healthy if it answers and is waiting for other ranks, or has given up waiting for them, or
 is still making calls. Where the histories leave a doubt, nobody is blamed.
+
+Waiting to create, shrink or close a communicator counts as waiting. Ranks that wait for each other
+are reported as a circle, and nobody is blamed unless a minority is in another kind of call, or has
+skipped the call and gone on to a barrier.
 """
 
 import time

@@ -1,4 +1,7 @@
-"""Tells the other ranks why this one has left a communicator, since it may soon have exited."""
+"""Tells the other ranks why this one has left a communicator, since it may soon have exited.
+
+Of an exception it tells the type and the line, but not the message.
+"""
 
 import atexit
 import contextlib

@@ -19,7 +19,8 @@ for result in generator.convert_multiple_files(sorted(SOURCE.rglob("*.pyx")), BU
     # C's structs and enums do not exist in Python, and an untyped attribute takes anything.
     stub = re.sub(r"(?m)^class \w+\(TypedDict\):\n(    .*\n)+|^\w+: TypeAlias = int\n", "", stub)
     stub = re.sub(r"(?m)^from [\w.]*\._call import .*\n", "", stub)
-    stub = stub.replace(" History, Log", " History")
+    stub = re.sub(r"(?m)^from [\w.]*\._ledger import (?!.*Ledger).*\n", "", stub)
+    stub = stub.replace(" History, Log", " History").replace(" Book, Ledger", " Ledger")
     stub = re.sub(r"(?m)^(    \w+: (Final\[)?)object\b", r"\1Any", stub)
     stub = re.sub(r"(?m)^(    \w+) = None$", r"\1: Any", stub)
     stub = stub.replace("**kwargs)", "**kwargs: object)")

@@ -86,7 +86,8 @@ def close(handle: Handle, timeout: Timeout) -> None:
             raise
         abort(handle)
         raise mismatch from None
-    return referee.raise_if_unreported("close")
+    referee.raise_if_unreported("close")
+    return None
 
 
 def _close(handle: Handle, deadline: Deadline) -> None:

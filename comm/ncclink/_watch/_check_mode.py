@@ -121,7 +121,7 @@ def _describe(record: bytes) -> str:
     magic, together, facts = _RECORD.unpack(record)
     if magic != _MAGIC:
         return "something else, or has no NCCLINK_CHECK"
-    return describe(facts) + f", in a group of {together} collectives" * (together > 1)
+    return describe(facts) + (f", in a group of {together} collectives" if together > 1 else "")
 
 
 def _comparisons(call: PendingCall) -> list[_Comparison]:

@@ -59,6 +59,8 @@ API int cuDevicePrimaryCtxRetain(char **out, int device) {
     return *out = contexts + device, OK;
 }
 
+API int cuDevicePrimaryCtxRelease(int) { return OK; } /* the runtime's own hold keeps it alive */
+
 API int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     return *flags = 0, *active = standin_open_devices >> device & 1, OK;
 }

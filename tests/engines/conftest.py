@@ -22,11 +22,11 @@ def checkpoint(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def servers(request, checkpoint):
     """Both start at once. The first client of each has to wait for it."""
-    options = getattr(request.module, "VLLM_OPTIONS", {})
+    options = {serving.Vllm: getattr(request.module, "VLLM_OPTIONS", {}), serving.Sglang: {}}
     with contextlib.ExitStack() as stack:
         yield {
-            kind: stack.enter_context(serving.started(kind, checkpoint, **options))
-            for kind in (serving.Vllm, serving.Sglang)
+            kind: stack.enter_context(serving.started(kind, checkpoint, **own))
+            for kind, own in options.items()
         }
 
 

@@ -27,7 +27,8 @@ _CONFIGS = {
         "qwen3_moe",
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     ),
-    "mixtral": ("mixtral", {"num_local_experts": 4}),
+    # SGLang's Mixtral ignores `head_dim`, and divides the hidden size among the heads.
+    "mixtral": ("mixtral", {"num_local_experts": 4, "hidden_size": 128}),
 }
 
 

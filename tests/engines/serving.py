@@ -41,6 +41,8 @@ def wait_until(condition):
 
 
 class Server:
+    replica = None  # the data-parallel one that is to answer
+
     def __init__(self, port):
         self.url = f"http://127.0.0.1:{port}"
 
@@ -49,6 +51,7 @@ class Server:
 
     def read(self, route, body=None):
         headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+        headers |= {} if self.replica is None else {"X-data-parallel-rank": str(self.replica)}
         sent = None if body is None else json.dumps(body).encode()
         without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         request = urllib.request.Request(self.url + route, sent, headers)
@@ -64,9 +67,10 @@ class Vllm(Server):
     pause, resume = ("/pause", {}), ("/resume", {})
     long_answer = 100  # tokens, which take several seconds
 
-    def command(self, model, workers, cache_bytes):
+    def command(self, model, workers=1, replicas=1, cache_bytes=100_000_000):
         options = f"""
-            --tensor-parallel-size {workers} --worker-cls tests.engines.vllm_worker.Worker
+            --tensor-parallel-size {workers} --data-parallel-size {replicas} --api-server-count 1
+            --worker-cls tests.engines.vllm_worker.Worker
             --weight-transfer-config {{"backend":"nccl"}} --enforce-eager
             --compilation-config {{"custom_ops":["none"]}} --block-size 32
             --kernel-config {{"enable_jit_warmup":false}} --kv-cache-memory-bytes {cache_bytes}
@@ -105,7 +109,7 @@ class Sglang(Server):
     pause, resume = ("/pause_generation", {}), ("/continue_generation", {})
     long_answer = 500
 
-    def command(self, model, workers, cache_bytes):
+    def command(self, model):
         options = f"""
             --device cpu --attention-backend torch_native --sampling-backend pytorch
             --grammar-backend none --max-total-tokens 4096 --context-length 512
@@ -131,12 +135,12 @@ class Sglang(Server):
 
 
 @contextlib.contextmanager
-def started(kind, model, workers=1, cache_bytes=100_000_000):
-    """Gives the server at once, while it is still starting. `workers` and the cache are vLLM's."""
+def started(kind, model, **options):
+    """Gives the server at once, while it is still starting."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     server = kind(port)
-    command = [sys.executable, "-m", *server.command(str(model), workers, cache_bytes)]
+    command = [sys.executable, "-m", *server.command(str(model), **options)]
     command += f"--host 127.0.0.1 --port {port} --dtype float32 --skip-tokenizer-init".split()
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("NCCL")}
     environment = host_environment(inherited | _PRIVATE | _ON_THE_CPU | server.environment())

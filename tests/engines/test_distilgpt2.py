@@ -1,4 +1,4 @@
-"""A pretrained model, from two FSDP2 ranks."""
+"""A pretrained model, from two FSDP2 ranks, and to two data-parallel replicas of vLLM."""
 
 import pytest
 
@@ -7,6 +7,7 @@ from tests.engines.models import PRETRAINED, make, serves, with_lora
 from tests.support.processes import HOST, on_ranks
 
 MODEL = "gpt2"
+VLLM_OPTIONS = {"replicas": 2}
 
 
 @on_ranks(2, (HOST,), env={"OMP_NUM_THREADS": "1"})
@@ -26,7 +27,8 @@ def test_sharded_ranks_push_it_and_then_an_adapter(servers, rank):
         whole, model = build(), build()
         blocks = model.transformer.h
         blocks[0] = checkpoint_wrapper.checkpoint_wrapper(blocks[0])
-        for part in (*blocks, model):
+        adapter = getattr(blocks[1].attn.c_attn, "lora_A", {})  # as PEFT's own policy wraps it
+        for part in (*adapter.values(), *blocks, model):
             fully_shard(part, mesh=mesh)
         model(torch.arange(4)[None], use_cache=False)  # which leaves the root's parameters gathered
         for server in servers.values():
@@ -43,4 +45,6 @@ def test_a_checkpoint_can_be_named_on_the_hub(vllm, tmp_path, monkeypatch):
         with pytest.raises(ValueError, match=f"(?s)the checkpoint {PRETRAINED} has.*ln_f.bias"):
             engines.push(model, rename=lambda name: None if "ln_f" in name else name)
         engines.push(model)
-    assert serves(vllm, model)
+    for replica in (0, 1):
+        monkeypatch.setattr(vllm, "replica", replica)
+        assert serves(vllm, model)

@@ -6,6 +6,7 @@ import copy
 import itertools
 import threading
 
+import peft
 import pytest
 import torch
 
@@ -24,7 +25,7 @@ def test_each_push_is_served_with_its_version(server):
         for seed, version, reported in [(1, None, "1"), (2, "step-7", "step-7"), (3, None, "3")]:
             model = make(MODEL, seed)
             assert not serves(server, model)
-            engines.push(model, version=version)
+            engines.push(torch.compile(model) if version else model, version=version)
             assert serves(server, model) and server.version() == reported
         model = make(MODEL, 4)  # whose head comes last, and as a copy
         engines.push((name, x.clone()) for name, x in model.state_dict().items())
@@ -43,6 +44,23 @@ def test_an_adapter_is_merged_and_the_trainers_model_stays_as_it_was(server, opt
             engines.push(model)
             assert serves(server, model)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_what_cannot_be_merged_is_refused(vllm):
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    quantized = with_lora(make(MODEL, 5), target_modules=["k_proj"])
+    layer = quantized.get_base_model().model.layers[1].self_attn.k_proj.base_layer
+    layer.weight.data = layer.weight.data.to(torch.int8)
+    with vllm.client() as engines:
+        with pytest.raises(ValueError, match="a learned prompt cannot be merged"):
+            engines.push(peft.get_peft_model(make(MODEL, 5), prompt))
+        with pytest.raises(ValueError, match="layers.1.self_attn.k_proj.*weights are quantized"):
+            engines.push(quantized)
+
+
+def test_a_missing_key_is_named(sglang):
+    with pytest.raises(ncclink.Error, match="pass its --admin-api-key as api_key"):
+        sglang.client(api_key=None)
 
 
 @pytest.mark.parametrize("has_checkpoint", [True, False], ids=["checkpoint", "no-checkpoint"])

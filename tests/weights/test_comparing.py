@@ -57,6 +57,7 @@ WRONG_NAMES = [
     (without(model(), "experts.1"), "lacks.*experts.1.down_proj"),
     (without(model(), "up_proj"), "lacks.*experts.0.up_proj"),
     (without(model(), "layers.1"), "lacks.*layers.1.self_attn.q_proj"),
+    (model() | {"model.layers.0.mlp.experts.down_proj": np.ones(1)}, "has no.*experts.down_proj"),
     (model() | {"v_head.weight": np.ones(1)}, "has no 'v_head.weight'"),
     ({f"module.{name}": x for name, x in model().items()}, "has no 'module.model"),
     (model() | {HEAD: np.zeros((10, 4), "f")}, f"ties '{HEAD}' to '{EMBEDDING}'"),

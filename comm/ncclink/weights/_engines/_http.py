@@ -217,7 +217,8 @@ class Requests(Deadline):
                 work(server)
                 self._unanswered.remove(server.name)
             except Exception as error:
-                if type(error) is not TimeoutError:  # we name all silent servers together
+                is_silent = type(error) is TimeoutError and self.remaining() <= 0
+                if not is_silent:  # we name those together
                     self._errors.append(error)
                 if on_refusal is not None:
                     on_refusal()

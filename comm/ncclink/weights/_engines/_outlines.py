@@ -88,6 +88,8 @@ class Outline:
     def _has(self, name: str) -> bool:
         if expert := _OF_AN_EXPERT.fullmatch(name):
             return expert[1].removesuffix(".experts") in self._blocks
+        if ".experts." in name:  # a loader may skip fused ones, and only a checkpoint can tell
+            return False
         if name.endswith((".weight", ".bias")):
             return name in self._names or fused_name(name) in self._names
         return _module_of(name) in self._modules or _module_of(fused_name(name)) in self._modules

@@ -74,11 +74,8 @@ class Survey:
             for rank, each in outcomes.items()
             if isinstance(each, Statement) and each.size == size and each.report
         }
-        self.statements = {
-            rank: note
-            for rank, note in notes.items()
-            if note.report and (note.report.state != ACTIVE or self._goes_on(note))
-        } | self.answered
+        self.statements = {rank: note for rank, note in notes.items() if self._is_last_word(note)}
+        self.statements |= self.answered
         self.reports = {rank: each.report for rank, each in self.statements.items() if each.report}
         self.silent = {rank: each for rank, each in outcomes.items() if isinstance(each, Silence)}
         self.unheard = frozenset(range(size)).difference(self.reports)
@@ -86,6 +83,13 @@ class Survey:
         self._last = frozenset(r for r, e in self.reports.items() if e.collectives == self._fewest)
         self._places: dict[int, dict[object, Recorded]] = {}
         self._queues: dict[object, tuple[list[Wait], dict[object, tuple[int, Recorded]]]] = {}
+
+    def _is_last_word(self, note: Statement) -> bool:
+        if note.report is None:
+            return False
+        if note.report.state == LEFT and BORROWED in note.remarks:  # only the loan may have ended
+            return departure_of(note) is not None
+        return note.report.state != ACTIVE or self._goes_on(note)
 
     @staticmethod
     def _goes_on(statement: Statement) -> bool:

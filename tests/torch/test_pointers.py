@@ -152,6 +152,8 @@ def test_the_host_library_offers_torch_no_gpu_memory():
 @pytest.mark.parametrize("blocking", [True, False])
 @on_ranks(2, [GPU_TORCH])
 def test_a_borrowed_group_is_suspended_whoever_began_or_ends_it(rank, arrays, blocking, tmp_path):
+    from ncclink import ops
+
     options = ncclink.torch.as_options(ncclink.Config(blocking=blocking))
     with torch_world(rank, eager=True, pg_options=options) as dist:
         world, x = dist.group.WORLD, arrays.put([1.0])
@@ -167,6 +169,9 @@ def test_a_borrowed_group_is_suspended_whoever_began_or_ends_it(rank, arrays, bl
         comm = ncclink.borrow(world)
         with pytest.raises(ncclink.Error, match=r"suspended; call resume\(\)"):
             comm.all_reduce(x)
+        for op in (lambda: ops.all_gather(x, world), lambda: ops.barrier(world)):
+            with pytest.raises(ncclink.Error, match="the group is suspended"):
+                op()
         comm.resume()
         assert not theirs.memory_stats()["suspended"]
         if blocking:
@@ -177,7 +182,7 @@ def test_a_borrowed_group_is_suspended_whoever_began_or_ends_it(rank, arrays, bl
         with pytest.raises(ncclink.UnsupportedError, match="the library that owns"):
             comm.revoke()
         work.wait(), comm.all_reduce(x), dist.all_reduce(x)
-        assert x.tolist() == [8]
+        assert ops.all_gather(x, world).tolist() == [8, 8]
 
         if rank == 0:
             with pytest.raises(TimeoutError, match="suspend: timed out"):

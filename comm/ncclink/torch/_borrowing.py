@@ -74,7 +74,7 @@ def lend_handle(group: object, device: int | None) -> Loan | None:
 
     config, timeout = Config.view(backend.options), groups.backend_timeout(backend)
     store = group.get_group_store() if isinstance(group, dist.ProcessGroup) else None
-    pausing = None if store is None or config.split_share else GroupPausing(backend, store)
+    pausing = None if store is None or config.split_share else GroupPausing(group, backend, store)
     nonblocking = config.blocking is False
     return Loan(address, is_alive, nonblocking, timeout, introduce=introduce, pausing=pausing)
 

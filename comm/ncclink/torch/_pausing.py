@@ -4,22 +4,36 @@ Those hold the GIL while NCCL waits for the other ranks, so neither a deadline n
 the wait. The ranks therefore meet in the group's store first, where one can still give up.
 """
 
+import weakref
 from typing import Any
 
 import torch
 
-from .._base._errors import UnsupportedError
+from .._base._errors import Error, UnsupportedError
 from .._base._waiting import Deadline
 from .._watch._directory import waiting_in
+from ._compat import groups
 
 _GO, _OFF = "go", "off"
+_maybe_suspended: weakref.WeakSet[Any] = weakref.WeakSet()  # torch may have resumed them since
+
+
+def require_resumed(caller: str, group: Any) -> None:
+    """For ops that run through torch's calls, which would use the memory that NCCL has freed."""
+    if group in _maybe_suspended:
+        backend: Any = groups.backend_on(group, torch.device("cuda"))
+        if backend.memory_stats()["suspended"]:
+            raise Error(f"{caller}: the group is suspended; call ncclink.borrow(group).resume()")
+        _maybe_suspended.discard(group)
 
 
 class GroupPausing:
-    def __init__(self, backend: Any, store: Any) -> None:
-        self._backend, self._store = backend, store
+    def __init__(self, group: Any, backend: Any, store: Any) -> None:
+        self._group, self._backend, self._store = weakref.ref(group), backend, store
 
     def switch(self, suspends: bool) -> None:
+        if suspends and (group := self._group()) is not None:
+            _maybe_suspended.add(group)
         self._backend.suspend() if suspends else self._backend.resume()
 
     def await_peers(self, deadline: Deadline) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._base._errors import ClosedError, UnsupportedError
 from ..._bindings._tables import REDUCTIONS
 from ...torch._compat import dispatcher, groups
+from ...torch._pausing import require_resumed
 from . import _group_names, _native
 from ._operators import BY_NUMBER
 
@@ -44,6 +45,8 @@ def _kernel(
         if entry is None:
             raise ClosedError(f"{caller}: the group is closed")
         group = entry.open(caller)
+        if caller == "barrier" or recv.is_cuda:
+            require_resumed(caller, group)
         if caller == "barrier":
             dist.barrier(group)
         elif sizes:

@@ -40,7 +40,8 @@ REDUCTIONS = [  # the three ranks' numbers, the op, and the result with its type
     (np.uint8([200, 200, 200]), "avg", np.uint8(200)),
     (np.int16([1, 1, 2]), "avg", 4 / 3),
     (np.uint64([2**63, 1, 2]), "sum", np.uint64(2**63 + 3)),
-    (np.bool_([True, False, True]), "sum", np.True_),
+    (np.bool_([True, False, True]), "sum", 2),
+    (np.bool_([True, False, True]), "max", np.True_),
     ((np.uint64(2**63), np.int64(1), 0), "sum", 2**63 + 1),
     ((0, np.float32(0.5), np.float32(1)), "sum", 1.5),
 ]

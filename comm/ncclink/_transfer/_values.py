@@ -173,11 +173,11 @@ def _reduce(items: list[Any], op: str) -> Any:
 
 
 def _with_type_of(values: list[Any], result: Any) -> Any:
-    """A NumPy type that all ranks passed is kept, unless it would drop an average's fraction."""
+    """A NumPy type that all ranks passed is kept, unless it would drop a fraction or a count."""
     kind = type(values[0])
     if not hasattr(kind, "item") or any(type(each) is not kind for each in values):
         return result
-    if isinstance(result, float) and isinstance(values[0].item(), int):
+    if type(result) is not type(values[0].item()):
         return result
     typed = kind(result)
     if type(typed.item()) is int and typed.item() != result:  # NumPy 1 and ml_dtypes wrap around

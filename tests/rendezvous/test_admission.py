@@ -249,7 +249,8 @@ def test_an_invitation_holds_its_port_and_survives_pasting():
         pasted = form.format(ncclink.invite())
         for attempt in [accept_invitation(pasted, 2, rank) for rank in (1, 0)]:
             attempt.result(60)
-    for broken in (text[:-1], text[1:], text + "0", f"use {text}", "", text.replace(port, "0", 1)):
+    longer = text + "0", f"use {text}", f"{text}\n{text}"
+    for broken in (*longer, text[:-1], text[1:], "", text.replace(port, "0", 1)):
         with pytest.raises(ValueError, match="not a whole invitation") as caught:
             Communicator.from_invitation(broken, 2, 1)
         assert secret[:-1] not in str(caught.value)

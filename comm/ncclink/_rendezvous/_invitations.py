@@ -13,7 +13,8 @@ from ._outcome import Meeting, Outcome
 from ._secrets import unwrapped
 
 _SECRET_BYTES = 16
-_INVITATION = re.compile(rf"ncclink:(.+):(\d{{1,5}}):([0-9a-f]{{{2 * _SECRET_BYTES}}})")
+_HOST = r"[^:]+|[\da-f:.]+(?:%[^:]+)?"  # never an earlier invitation, which a message would show
+_INVITATION = re.compile(rf"ncclink:({_HOST}):(\d{{1,5}}):([0-9a-f]{{{2 * _SECRET_BYTES}}})")
 _SECONDS_TO_RESOLVE = 10
 _reserved: dict[bytes, list[socket.socket]] = {}  # by secret, until its ranks have met
 
@@ -44,9 +45,8 @@ def by_invitation(text: object, size: int, rank: int) -> Meeting:
             f"{caller}: text must be the str that ncclink.invite returned, not "
             f"{type(text).__name__}"
         )
-    match = _INVITATION.fullmatch(
-        "".join(unwrapped(text).split())
-    )  # a terminal may have wrapped it
+    one_line = "".join(unwrapped(text).split())  # a terminal may have wrapped it
+    match = _INVITATION.fullmatch(one_line)
     if match is None or not 0 < int(match[2]) < 65536:
         raise ValueError(
             f"{caller}: text is not a whole invitation; pass all that ncclink.invite returned, and "

@@ -328,9 +328,9 @@ cdef class Communicator:
         collective the same config. It is copied, and replaces any that this object has.
         """
         cdef Handle handle = self.open("with_config")
-        origin = self._origin or self
-        cdef Communicator view = wrap(handle, False, origin, Tuning(handle, "with_config", config))
-        view._origin = origin
+        tuning = Tuning(handle, "with_config", config)
+        cdef Communicator view = wrap(handle, False, self.lender, tuning)
+        view._origin = self._origin or self
         return view
 
     def history(self) -> list[PastCall]:
@@ -358,9 +358,9 @@ cdef class Communicator:
         Given a Python or NumPy number, it waits for the other ranks' numbers, and returns one, so
         it cannot be in a `group` or a capture. Numbers are reduced with Python's arithmetic, in the
         order of the ranks, so all get the same result. Integers stay exact, and their "avg" is a
-        float only if it has a fraction. A sum of bools counts them, and "min" and "max" return a
-        NaN. If all ranks pass one NumPy type, the result has that type, or raises `OverflowError`
-        where an integer would wrap around.
+        float only if it has a fraction. A sum of bools, NumPy's too, counts them, and "min" and
+        "max" return a NaN. If all ranks pass another NumPy type, the result has that type, or
+        raises `OverflowError` where an integer would wrap around.
         """
         try:
             return self.run(OP_ALL_REDUCE, x, out, op, 0, None, stream)

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -185,6 +186,10 @@ def test_ops_and_torch_groups_carry_the_config(nccl):
             assert taken(nccl) == [("AllGather", TWO), ("ReduceScatter", TWO)]
         compiled(x, comm)
         assert taken(nccl) == [("AllGather", None)]
+        y = ops.all_gather(x, comm.with_config(CallConfig(**TWO)))
+        gc.collect()  # only the result holds this view
+        y.backward(torch.empty_like(y))
+        assert taken(nccl) == [("AllGather", TWO), ("ReduceScatter", TWO)]
 
         x = x.detach()
         dist.all_reduce(x, group=tuned)
@@ -224,6 +229,28 @@ def test_a_view_gives_the_same_results_and_shares_its_communicators_references(c
         weights.receive(view, into=model) if rank else weights.send(view, model)
     assert model["w"].tolist() == [7] * 3
     view.barrier()
+
+
+@on_ranks(2, ["host"])
+def test_ddp_averages_its_gradients_on_a_view(comm, rank):
+    torch = pytest.importorskip("torch")
+
+    group = ncclink.torch.as_process_group(comm.with_config(CallConfig(**TWO)))
+    net = torch.nn.Linear(2, 1, bias=False)
+    model = torch.nn.parallel.DistributedDataParallel(net, process_group=group)
+    model(torch.full((2,), rank + 1.0)).backward()
+    assert net.weight.grad.tolist() == [[1.5, 1.5]]
+
+
+@on_ranks(1, ["host"])
+def test_a_view_keeps_the_owner_when_the_borrower_that_it_came_from_closes():
+    comm = ncclink.init()
+    owner = weakref.ref(comm)
+    with ncclink.borrow(comm) as borrowed:
+        view = borrowed.with_config(CallConfig(**TWO))
+    del comm
+    assert owner() is not None and view.all_reduce(1) == 1
+    owner().close()
 
 
 @on_ranks(3, ["host"])

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ._compat import loading
 from ._modules import bare_names
 
 Tensors = dict[str, torch.Tensor]
@@ -90,8 +91,9 @@ class CheckpointForm:
         self.applies = self.has_adapters or self._model is not None
         # A checkpoint has a tied tensor once. Whether a server needs the head is for it to say.
         ties = getattr(self._model, "all_tied_weights_keys", None) or {}
-        self._repeated = {name for name in ties if not name.endswith("lm_head.weight")}
+        self._repeated = {n: first for n, first in ties.items() if not n.endswith("lm_head.weight")}
         self.is_tied = len(ties) > len(self._repeated)
+        self._model = loading.with_its_own_conversions(self._model)
 
     def _site_of(self, name: str) -> str:
         """The prefix of the adapted module that `name` lies in, if any."""
@@ -107,8 +109,10 @@ class CheckpointForm:
         return name
 
     def plain_name(self, name: str) -> str:
+        """That of the tensor which `name` goes into. It must be converted with that one's layer."""
         site = self._site_of(name)
-        return self._unwrapped(f"{site}weight" if site else name)
+        plain = self._unwrapped(f"{site}weight" if site else name)
+        return str(self._repeated.get(plain, plain))
 
     def _merge(self, tensors: Tensors) -> Tensors:
         merged, done = {}, set()
@@ -132,15 +136,28 @@ class CheckpointForm:
                 }
         return merged
 
+    def _without_repeats(self, tensors: Tensors) -> Tensors:
+        """An adapter, or the user, may have given one of two tied tensors values of its own."""
+        kept = dict(tensors)
+        for name, first in self._repeated.items():
+            if name in tensors and first in tensors:
+                x = kept.pop(name)
+                if not (x.is_meta or torch.equal(x, tensors[first])):
+                    raise ValueError(
+                        f"push: the model's config ties {name!r} to {first!r}, but their values "
+                        "differ; train and serve a model whose tie_word_embeddings is false"
+                    )
+        return kept
+
     def convert(self, tensors: Tensors) -> Tensors:
         with _plain_arithmetic():
             plain = {self._unwrapped(name): x for name, x in self._merge(tensors).items()}
-            plain = {name: x for name, x in plain.items() if name not in self._repeated}
+            plain = self._without_repeats(plain)
             # Before version 5, which has this module, a model's layout was its checkpoint's.
-            loading = sys.modules.get("transformers.core_model_loading")
-            if self._model is None or loading is None:
+            layouts = sys.modules.get("transformers.core_model_loading")
+            if self._model is None or layouts is None:
                 return plain
-            return dict(loading.revert_weight_conversion(self._model, plain))
+            return dict(layouts.revert_weight_conversion(self._model, plain))
 
     def outline(self, blanks: Mapping[str, Blank]) -> dict[str, Blank]:
         tensors = {

@@ -41,6 +41,19 @@ def hooks_after_loading(module: Any) -> list[Any]:
     return list(filter(is_users, module._load_state_dict_post_hooks.values()))
 
 
+def with_its_own_conversions(model: Any) -> Any:
+    """transformers notes how it converted the last file that a model loaded, and undoes that to
+    give a checkpoint. If the file was an adapter, this returns a shallow copy without the note, for
+    which transformers goes by the model's type.
+    """
+    noted = getattr(model, "_weight_conversions", None) or ()
+    if not any("base_model" in pattern for each in noted for pattern in each.source_patterns):
+        return model
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model), _weight_conversions=None)
+    return twin
+
+
 def frozen_tensors(known: Iterable[Any]) -> list[Any]:
     """Those whose values Inductor has built into a graph, as its option `freezing` has it do.
 

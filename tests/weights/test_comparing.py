@@ -60,6 +60,7 @@ WRONG_NAMES = [
     (model() | {"model.layers.0.mlp.experts.down_proj": np.ones(1)}, "has no.*experts.down_proj"),
     (model() | {"v_head.weight": np.ones(1)}, "has no 'v_head.weight'"),
     ({f"module.{name}": x for name, x in model().items()}, "has no 'module.model"),
+    ({f"transformer.{name}": x for name, x in model().items()}, "has no 'transformer.model"),
     (model() | {HEAD: np.zeros((10, 4), "f")}, f"ties '{HEAD}' to '{EMBEDDING}'"),
 ]
 WRONG_SHAPES = [
@@ -124,6 +125,22 @@ def test_a_checkpoint_may_lack_its_prefix_or_have_its_tied_head(tmp_path):
         with Vllm(1) as server, weights.VLLM(server.url, checkpoint=folder) as engines:
             engines.push(source)
             assert_serving([server], served or source)
+
+
+@on_ranks(1, (HOST,))
+def test_a_quantized_weight_needs_its_scale(tmp_path):
+    query = "model.layers.0.self_attn.q_proj.weight"
+    quantized = {query: np.ones((8, 4), "b"), f"{query}_scale_inv": np.ones(1, "f")}
+    for folder in (write_checkpoint(tmp_path, quantized), None):
+        with Vllm(1) as server:
+            server.parameters = [name.replace("q_proj", "qkv_proj") for name in quantized]
+            server.reload_mode = None
+            with weights.VLLM(server.url, checkpoint=folder) as engines:
+                plain = [({query: np.ones((8, 4), "f")}, f"has '{query}' quantized")]
+                assert_refused(engines, server, plain)
+                assert_refused(engines, server, plain, partial=True)
+                engines.push(quantized, partial=True)
+                assert_serving([server], quantized)
 
 
 @on_ranks(1, (HOST,))

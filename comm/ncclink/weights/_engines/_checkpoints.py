@@ -5,7 +5,7 @@ import json
 import os
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ._layers import is_embedding, is_head
 Shapes = Mapping[str, tuple[int, ...]]
 _LONGEST_HEADER = 100 << 20  # as the format says
 _PREFIXES = "transformer.", "model."  # which the checkpoint of a model without its head lacks
+_SCALES = "scale", "scale_inv"
 # Older checkpoints hold masks and tables that every model now computes for itself.
 COMPUTED = re.compile(r"(.*\.)?(attn\.bias|masked_bias|inv_freq|position_ids|(cos|sin)_cached)")
 _MALFORMED = (
@@ -29,12 +30,24 @@ _MALFORMED = (
 )
 
 
+def missing_scale(name: str, pushed: Shapes, own: str, known: Container[str]) -> Iterator[str]:
+    """A server would cast new values to a quantized weight's type, and go on with its old scale.
+
+    `own` is the weight's name among the `known` ones.
+    """
+    has_one = any(f"{own}_{end}" in known for end in _SCALES)
+    if has_one and not any(f"{name}_{end}" in pushed for end in _SCALES):
+        yield f"it has {name!r} quantized, and the source has no scale for that"
+
+
 class Checkpoint:
     cure = "the names must be those of the checkpoint, so pass the model itself, or use rename"
 
     def __init__(self, origin: str, shapes: Shapes, config: Mapping[str, Any]) -> None:
         self.origin, self._shapes = f"the checkpoint {origin}", shapes
-        self._prefixes = [p for p in _PREFIXES if not any(name.startswith(p) for name in shapes)]
+        # Before any other checkpoint's names, a prefix is a wrapper's, which no server knows.
+        is_bare = not any(f".{prefix}" in f".{name}" for name in shapes for prefix in _PREFIXES)
+        self._prefixes = _PREFIXES if is_bare else ()
         self.has_head = any(map(is_head, shapes))
         says_tied = config.get("tie_word_embeddings", not self.has_head)
         self.is_tied = bool(says_tied) and any(map(is_embedding, shapes))
@@ -59,6 +72,7 @@ class Checkpoint:
                 yield f"it has no {name!r}"
             elif own is not None and own != shape:
                 yield f"{name!r} has the shape {shape}, but {own} there"
+            yield from missing_scale(name, pushed, self._own_name(name), self._shapes)
 
     def missing(self, pushed: Shapes) -> list[str]:
         names = set(map(self._own_name, pushed))

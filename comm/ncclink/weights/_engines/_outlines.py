@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from ._checkpoints import COMPUTED, Shapes
+from ._checkpoints import COMPUTED, Shapes, missing_scale
 from ._layers import is_embedding, is_head
 
 _PARTS = {
@@ -100,6 +100,7 @@ class Outline:
             groups[name if name in self._sizes else fused_name(name)].append(name)
             if self._names and not self._has(name) and not COMPUTED.fullmatch(name):
                 yield f"it has no {name!r}"
+            yield from missing_scale(name, pushed, fused_name(name), self._names)
         for whole, names in groups.items():
             size = self._sizes.get(whole)
             if size is None or (names != [whole] and len(names) < len(self._parts_of(whole))):

@@ -239,10 +239,11 @@ def test_clients_and_the_user_do_not_undo_each_others_work(kind):
             own.is_paused = False
 
             own.faults = {update: lambda: setattr(own, "weight_version", "incomplete-push-other")}
-            with mock.patch.object(_delivery, "REQUEST_BYTES", 1):
-                with pytest.raises(ncclink.Error, match="another client began to push"):
-                    second.push({"a.x": np.ones(1), "b.x": np.ones(1)} | state(5))
-            assert own.is_paused and own.weight_version == "incomplete-push-other"
+            for size in (1, 1 << 30):  # with more requests to come, and during the last
+                with mock.patch.object(_delivery, "REQUEST_BYTES", size):
+                    with pytest.raises(ncclink.Error, match="another client began to push"):
+                        second.push({"a.x": np.ones(1), "b.x": np.ones(1)} | state(5))
+                assert own.is_paused and own.weight_version == "incomplete-push-other"
             if kind == "vllm":
                 assert own.comms  # which are the other's by now
                 own.metrics = {'engine_sleep_state{sleep_state="discard_all"}': 1}

@@ -137,7 +137,7 @@ class Servers:
         def pause(engine: Engine) -> None:
             # On one that is paused already, nothing can finish.
             is_stopped = engine.is_held or engine.before.is_paused
-            engine.is_held = True
+            engine.is_held, engine.has_mark = True, False
             engine.pause("keep" if is_stopped and running == "wait" else running, deadline)
             engine.has_mark = engine.set_version(self._mark, deadline)
 
@@ -177,6 +177,7 @@ class Servers:
             engine.is_open = False
             engine.end(version, deadline)
 
+        self._require_own_mark(deadline)  # or we would end another's update, and resume amid it
         self.on_each(end, deadline, "end the update")
         self.is_mixed, self._has_pushed = False, True
         for engine in self.engines:
@@ -193,7 +194,7 @@ class Servers:
         """If its weights are known to be whole, the server goes back to work."""
         was_paused, version = engine.before
         now = engine.status(deadline).version
-        if is_mark(now) and now not in (self._mark, version):
+        if is_mark(now) and now != self._mark and (engine.has_mark or now != version):
             engine.is_held = engine.is_open = False  # it is the other client's
             return
         ours.append(engine)

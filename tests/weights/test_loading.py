@@ -148,6 +148,13 @@ def hooks_run_as_in_torch(comm):
         torch.nn.init.constant_(source[0].weight, value)
         refs.fetch(comm, named, into)
         assert into[0].total == 4 * value
+    order, nested = [], torch.nn.Sequential(made(9), made(9))
+    for part in nested.modules():
+        part.register_load_state_dict_post_hook(lambda part, _: order.append(part))
+    nested.load_state_dict(nested.state_dict())
+    torchs, order = order, []
+    refs.fetch(comm, refs.share(comm, refs.of_module(nested)), nested)
+    assert comm.rank == 0 or order == torchs
     into[1].register_load_state_dict_post_hook(lambda *_: float("a bad hook"))
     with refused(comm, ValueError, "partly written", "a bad hook"):
         sync(comm, source, into)
@@ -185,6 +192,11 @@ def what_is_more_than_its_bytes_is_refused(comm):
     marked.loader, marked._is_hf_initialized = print, True
     sync(comm, {"w": marked}, {"w": marked})
     assert marked.tolist() == [0, 0]
+    ref = refs.share(comm, refs.Ref(marked))
+    refs.fetch(comm, ref, marked)
+    marked.scale = 2  # which a fetch that repeats the last must notice
+    with refused(comm, TypeError, "is a Marked with state of its own (scale)"):
+        refs.fetch(comm, ref, marked)
 
     layer, compiled = torch.nn.Linear(2, 2), torch.nn.Module()
     compiled._orig_mod, compiled.bias = torch.nn.Linear(2, 2), torch.nn.Parameter(torch.ones(2))
@@ -280,6 +292,8 @@ def test_a_lazy_mapping_may_reuse_its_memory(comm):
         for rename in (None, str.lower):
             got = sync(comm, source, None, rename=rename)
             assert comm.rank == 0 or [set(x) for x in got.values()] == [{97}, {98}, {99}]
+        got = sync(comm, source, None, rename={"a": "a"}.get)  # those left out use the memory too
+        assert comm.rank == 0 or got["a"].tolist() == [97] * 4
     chained = collections.ChainMap({"late": np.ones(3)}, {"a": np.ones(1 << 20)})
     with refused(comm, ValueError, "nothing has changed"):  # it is still agreed as a whole
         sync(comm, chained, {"a": np.zeros(1 << 20), "late": np.zeros(2)})

@@ -5,7 +5,8 @@ import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._arrays._views import View, layouts, usable_views
+from .._arrays._views import View, layouts
+from .._transfer._checks import faithful_views
 from .._transfer._moving import Transfer
 from ._destinations import given_by_name
 from ._ref import Ref
@@ -22,7 +23,7 @@ class Arrays:
         given = {} if into is None else given_by_name(form, into)
         is_own = len(given) == len(owned) and all(map(operator.is_, given.values(), self.arrays))
         self.arrays += [] if is_own else given.values()
-        self.views = usable_views(self.arrays, device)
+        self.views = faithful_views(self.arrays, {*map(type, self.arrays)}, device)
         self.form = into is None, list(given), is_own, layouts(self.views)
 
     @functools.cached_property

@@ -145,9 +145,10 @@ class ModuleState:
 def after_loading(module: object) -> None:
     """For a module whose tensors were written directly: has it derive from them what it does."""
     if isinstance(module, torch.nn.Module):
-        for part in reversed([*module.modules()]):  # as in torch, children come first
-            for hook in loading.hooks_after_loading(part):
-                hook(part, torch.nn.Module().load_state_dict({}))  # that is: no key was amiss
+        for child in module.children():  # in the order that torch has
+            after_loading(child)
+        for hook in loading.hooks_after_loading(module):
+            hook(module, torch.nn.Module().load_state_dict({}))  # that is: no key was amiss
 
 
 def module_state(module: object) -> ModuleState | None:

@@ -47,6 +47,13 @@ def _pair(item: Any) -> tuple[str, Any]:
     return item[0], item[1]
 
 
+def _share_memory(named: Mapping[str, Any], device: int) -> bool:
+    """It passes over what cannot be sent, since `rename` may yet leave that out."""
+    holdings = Holdings("source", device, Problems())
+    holdings.add(named)
+    return any(overlaps(holdings.views, {}))
+
+
 class Renaming:
     """Gives each tensor its new name, or None to leave it out."""
 
@@ -72,7 +79,7 @@ class Source:
         self, source: Any, dtype: object, rename: Rename | None, checks_replicas: bool
     ) -> None:
         self._conversions, self._checks_replicas = Conversions(dtype), checks_replicas
-        self._rename, self._renaming = rename, Renaming(rename)
+        self._renames, self._renaming = rename is not None, Renaming(rename)
         self._old_buffers: Collection[str] = ()
         self._buffers: set[str] = set()  # by their new names
         if isinstance(source, WithBuffers):
@@ -101,24 +108,25 @@ class Source:
         """The next batch, which is empty once the source has ended."""
         holdings = Holdings("source", device, problems)
         if self._whole is not None:
-            self._read_whole(holdings)
+            self._read_whole(holdings, device)
         self._read_stream(holdings, problems)
         holdings.buffers = self._buffers
         self._conversions.ask(holdings.views)
         return holdings
 
-    def _read_whole(self, holdings: Holdings) -> None:
+    def _read_whole(self, holdings: Holdings, device: int) -> None:
         source, self._whole = self._whole, None
-        if type(source) in _DICTS and self._rename is None:
+        if type(source) in _DICTS and not self._renames:
             self._buffers = set(self._old_buffers)
             holdings.add(source)
             return
-        renamed = ((self._new_name(old), x) for old, x in map(_pair, _pairs_in(source)))
-        holdings.add({name: x for name, x in renamed if name is not None})
-        if type(source) not in _CONTAINERS and any(overlaps(holdings.views, {})):
+        pairs = [*map(_pair, _pairs_in(source))]
+        if type(source) not in _CONTAINERS and _share_memory(dict(pairs), device):
             # It may have put each value where the last one was, so read it again as a stream.
-            holdings.views, holdings.shards, holdings.data = {}, {}, {}
-            self._renaming, self._stream = Renaming(self._rename), _pairs_in(source)
+            self._stream = _pairs_in(source)
+            return
+        renamed = ((self._new_name(old), x) for old, x in pairs)
+        holdings.add({name: x for name, x in renamed if name is not None})
 
     def _read_stream(self, holdings: Holdings, problems: Problems) -> None:
         size = 0

@@ -12,6 +12,7 @@ import pytest
 
 import ncclink
 from ncclink._communicator import open_handle
+from ncclink._lifecycle import _first_calls
 from tests.doubles.control import Unkind
 from tests.support.processes import LOOPBACK, on_unkind, on_unkind_library
 from tests.support.timing import in_thread
@@ -122,6 +123,31 @@ def test_ctrl_c_ends_a_first_call_and_still_reaches_an_event_loop(nccl):
                 comm.barrier()
             assert signals.recv(8) == bytes([signal.SIGINT])
     assert nccl.library.unkind_live_handles() == 0
+
+
+@on_unkind()
+def test_a_call_that_is_only_slow_is_not_revoked(nccl):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def connect_after(action):
+        action()
+        nccl.peer_absent = False
+
+    with event_loop_socket() as signals, nccl.create(3, timeout=60) as comm:
+        handle, nccl.peer_absent = open_handle(comm, "test"), True
+        handle.set_timeout(0.05)
+        handle.excused_until = time.monotonic() + 60  # as by a barrier of the torch backend
+        once_inside(nccl, "Send", lambda: connect_after(lambda: time.sleep(1)))
+        comm.send(nccl.cuda.array(), 1)
+        handle.set_timeout(60)
+
+        _first_calls._LAST_CHANCE, nccl.peer_absent = 1000, True
+        once_inside(nccl, "Send", lambda: connect_after(lambda: (press_ctrl_c(), signals.recv(1))))
+        with pytest.raises(KeyboardInterrupt):
+            comm.send(nccl.cuda.array(), 2)
+            time.sleep(60)
+        comm.barrier()
+    assert not nccl.calls("Revoke")
 
 
 @on_unkind()

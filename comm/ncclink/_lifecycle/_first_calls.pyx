@@ -14,6 +14,7 @@ import contextlib
 import os
 import select
 import signal
+import time
 from functools import partial
 
 from .._base._waiting import SLICE, Deadline, start_thread
@@ -24,6 +25,9 @@ from ._closing import abort
 
 cdef bytes RETURNED = b"\0"  # no signal has this number
 cdef double LONGEST_POLL = 3600
+# A revoke is for good, so a call that may only be slow first gets so many slices to end by itself.
+# They are counted, since the clock also runs while the whole process is stopped.
+_LAST_CHANCE = 10
 
 
 def needs_guard(Handle handle not None) -> bool:
@@ -108,13 +112,18 @@ cdef class Guard:
     def _watch(self):
         try:
             self._await_trouble()
+            for _ in range(_LAST_CHANCE):
+                if self.handles:
+                    self._listen(SLICE)
             self._stop()
         finally:
             self._await_return()
             self._close_pipe()
 
     def _await_trouble(self):
-        deadline = Deadline(self.caller, min([each.timeout for each in self.handles], default=0))
+        now = time.monotonic()
+        limits = [max(each.timeout, each.excused_until - now) for each in self.handles]
+        deadline = Deadline(self.caller, min(limits, default=0))
         # The program's own handler may only mean to finish the step, so that takes a second press.
         is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
         try:

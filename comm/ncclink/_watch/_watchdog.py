@@ -21,7 +21,8 @@ from ._stalls import investigate
 _LOOKS_PER_TIMEOUT = 10
 _LONGEST_NAP, _LONGEST_NAP_IF_FATAL = 5.0, 1.0
 _WARNING_AFTER = 60.0
-_GRACE = 0.5  # a wait of ours that has the same limit speaks first
+# A wait of ours that has the same limit speaks first. It needs longer to end a call inside NCCL.
+_GRACE, _GRACE_IN_NCCL = 0.5, 3.0
 
 
 @dataclass
@@ -104,14 +105,15 @@ def _warn(handle: Handle) -> None:
 def _is_overdue(handle: Handle, awaited: _Awaited) -> bool:
     if awaited.milestone is None and (handle.nonblocking or _nccl.is_host()):
         return False  # the call is still running, under a deadline of its own
-    return time.monotonic() > max(awaited.since + handle.timeout, handle.excused_until) + _GRACE
+    grace = _GRACE_IN_NCCL if awaited.milestone is None else _GRACE
+    return time.monotonic() > max(awaited.since + handle.timeout, handle.excused_until) + grace
 
 
 def _report(handle: Handle, opening: str, state: int) -> None:
     is_fatal = handle.on_stall is not None
-    if is_fatal:  # the others must hear that this rank ends because of the stall
-        handle.history.set_state(state)
     with giving_up(handle.directory if is_fatal else None, "an error of its watchdog"):
+        if is_fatal:  # the others must hear that this rank ends because of the stall
+            handle.history.set_state(state)
         logging.getLogger("ncclink").error("%s", investigate(handle, opening, state == TIMED_OUT))
     if handle.on_stall is not None:
         handle.on_stall()

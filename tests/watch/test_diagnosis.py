@@ -16,7 +16,7 @@ import pytest
 import ncclink
 from ncclink import StallError
 from ncclink._communicator import open_handle
-from ncclink._watch import _history_server, _stalls, _watchdog
+from ncclink._watch import _directory, _history_client, _history_server, _stalls, _watchdog
 from ncclink._watch._history_client import Silence
 from tests.doubles.control import Unkind
 from tests.faults.job import PATIENCE, Job, array, run_ranks
@@ -100,6 +100,7 @@ def test_a_send_that_is_queued_behind_a_call_on_another_communicator_is_followed
 
 def test_a_circle_through_two_communicators_is_reported_as_one_and_blames_nobody():
     def program(job, rank):
+        _directory._AFTERMATH = PATIENCE  # for the rank that gives up first
         world = job.meet(rank)
         comms = world, world.split(0)
         Unkind().peer_dead = True
@@ -131,15 +132,61 @@ def test_a_rank_that_waits_in_a_meeting_or_is_still_making_calls_is_not_blamed()
         elif rank == 1:
             in_thread(lambda: job.meet(0, 2, name="never"))
         while rank == 2 and job.get("done") is None:
-            alone.all_reduce(array()), job.set("busy"), time.sleep(0.01)
+            alone.all_reduce(array()), job.set("busy"), time.sleep(0.3)
         return world, other, alone
 
     def investigate(comm):
-        stall = _stalls.investigate(open_handle(comm, "test"), "")
+        stall = _stalls.investigate(open_handle(comm, "test"), "", since=10)
         assert ("still making calls" in str(stall)) == (stall.missing == ()), stall
         return stall
 
     play("unkind", 3, program)
+
+
+def test_a_rank_is_not_blamed_as_its_wait_fails_nor_while_it_waits_where_nobody_can_ask():
+    def program(job, rank):
+        _directory._AFTERMATH = PATIENCE
+        world, nccl = job.meet(rank), Unkind()
+        other, alone = world.split(0), job.meet(0, 1, name=str(rank))
+        created, nccl.peer_dead = nccl.create(timeout=5 * PATIENCE), True
+        if rank == 0:
+            world.all_reduce(array())
+        elif rank == 1:
+            other.recv(array(), 3)
+            open_handle(other, "test").mark_cut_short("recv", TimeoutError())  # and no report yet
+        else:
+            (created if rank == 2 else alone).all_reduce(array())
+        keep_step(job, rank)
+        if rank == 0:
+            assert (stall := stall_of(world)).missing == (3,), stall
+            assert "rank 2 waits in another communicator, for ranks that cannot" in str(stall)
+        return world, other, alone, created
+
+    play("unkind", 4, program)
+
+
+def test_a_rank_whose_answer_has_begun_is_not_called_stopped(monkeypatch):
+    monkeypatch.setattr(_history_client, "_BETWEEN_TRIES", 0.2)
+    enough, is_begun = _history_client._TRIES_IF_STOPPED + 2, threading.Event()
+
+    def answer_slowly():
+        first = server.accept()[0]
+        first.sendall((4).to_bytes(8, sys.byteorder) + b"sl")
+        is_begun.set()
+        others = [server.accept()[0] for _ in range(enough)]
+        first.sendall(b"ow")
+        return first, *others
+
+    def after_the_beginning(*arguments, silence=_history_client._Query.silence):
+        return silence(*arguments) if is_begun.wait(PATIENCE) else None
+
+    monkeypatch.setattr(_history_client._Query, "silence", after_the_beginning)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        answering = in_thread(answer_slowly)
+        outcomes = dict(_history_client.ask_all({0: (server.getsockname(), b"?")}, PATIENCE))
+        assert outcomes == {0: b"slow"}
+        for each in answering.result(PATIENCE):
+            each.close()
 
 
 def test_a_late_rank_is_told_that_its_peer_gave_up_waiting_and_where():
@@ -266,7 +313,7 @@ def test_diagnose_changes_nothing_and_ctrl_c_and_the_watchdog_give_the_same_repo
     behind = "rank 1 is behind, after all_reduce(count=4"
 
     def program(job, rank):
-        _watchdog._WARNING_AFTER, _watchdog._LONGEST_NAP = 0.2, 0.1
+        _watchdog._LONGEST_NAP = 0.1
         os.environ["NCCL_IB_TIMEOUT"] = str(rank + 18)
         comms = [job.meet(rank, name=str(each)) for each in range(2)]
         for comm in comms:
@@ -278,6 +325,7 @@ def test_diagnose_changes_nothing_and_ctrl_c_and_the_watchdog_give_the_same_repo
             comm.all_reduce(array())
             return comms
         assert comm.diagnose() == "rank 0 has no unfinished call"
+        _watchdog._WARNING_AFTER = 0.2  # only now, since the first calls may have been slow
         records, handler = [], logging.Handler()
         handler.emit = records.append
         logging.getLogger("ncclink").addHandler(handler)
@@ -374,6 +422,12 @@ def test_a_borrowed_torch_group_names_a_rank_that_died_with_its_store_and_no_liv
             ncclink.borrow(dist.group.WORLD)
             comm = ncclink.borrow(dist.group.WORLD)
             await_true(lambda: all(map(any, open_handle(comm, "test").directory.cards()[:3])))
+            del comm
+            children = [ncclink.borrow(dist.group.WORLD).split(0) for _ in range(2)]
+            first, second = (open_handle(each, "test").directory.card for each in children)
+            assert first != second  # or the other ranks would take one for the other
+            children[0].abort(), children[1].abort()
+            comm = ncclink.borrow(dist.group.WORLD)
         keep_step(job, rank)
         if rank == 0:
             die()

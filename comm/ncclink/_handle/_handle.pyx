@@ -133,7 +133,13 @@ cdef class Handle:
             self.refusal = Error, f"the communicator is unusable since {cause}; {RECOVERY}"
             self.history.set_state(LEFT)
 
+    def _linger(self):
+        """Before a failed wait changes the state, or for a moment this rank would look idle."""
+        if self.directory is not None:
+            self.directory.linger()
+
     def mark_cut_short(self, str call, error: BaseException) -> None:
+        self._linger()
         if isinstance(error, TimeoutError):  # first, or a peer could take it for a failure
             self.history.set_state(TIMED_OUT)
         self.mark_stalled(f"{call} was ended by {type(error).__name__}")
@@ -179,10 +185,11 @@ cdef class Handle:
     def mark_failed(self, error: BaseException) -> None:
         if (self.refusal is None or self.suspended) and isinstance(error, NcclError):
             self.failure, self.suspended = str(error), False
-            self.history.set_state(LEFT)
             self.refusal = partial(NcclError, error.code), (
                 f"the communicator failed earlier ({error}); {advice_after(error)}"
             )
+            self._linger()
+            self.history.set_state(LEFT)
 
     def is_closed(self) -> bool:
         if self.is_alive is not None and not self.is_alive():
@@ -308,6 +315,7 @@ cdef class Handle:
                 # NCCL reports nothing when a peer on this machine dies, so only a deadline helps.
                 deadline.pause("issued work")
             except TimeoutError as error:
+                self._linger()
                 self.history.set_state(TIMED_OUT)
                 self.mark_stalled(f"{caller} timed out")
                 raise self.diagnose(self, error) from None

@@ -19,7 +19,7 @@ from .._rendezvous._setups import describe
 from .._watch import _stalls, _watchdog
 from .._watch._cards import own_card
 from .._watch._check_mode import checker
-from .._watch._directory import Directory, waiting_in
+from .._watch._directory import Directory, show_waits, waiting_in
 from .._watch._referee import appoint_referee
 from . import _owners
 from ._blocked_calls import aborting_when
@@ -38,6 +38,7 @@ def new_handle(
     )
     handle.on_drop = free_dropped
     handle.guard = Guard if needs_guard(handle) else None
+    show_waits(handle)
     _watchdog.watch(handle)
     return handle
 

@@ -11,6 +11,7 @@ from ._history_server import KEY_BYTES
 
 _CARD = struct.Struct(f"!16sH{KEY_BYTES}s")
 BLANK = bytes(_CARD.size)  # for a rank that cannot be asked
+NOWHERE = b"\xff" * 16 + bytes(2)  # in place of the address, where ranks cannot ask each other
 
 
 def own_card(size: int) -> bytes:

@@ -23,7 +23,8 @@ from ._leaving import departure_of
 from ._statements import Asker, Statement
 from ._survey import describe, peer_of, unfinished
 
-_LOOKS, _BETWEEN_LOOKS = 3, 0.1
+_LOOKS = 3
+_SHORTEST_WATCH, _LONGEST_WATCH = 0.1, 3.0  # seconds without a call, before a rank counts as idle
 _MOST_LISTED = 8
 
 
@@ -174,8 +175,8 @@ class _Inquiry:
             return f"has left by an exception, {departure.how}", True
         if survey.has_left(rank):
             return "has closed or aborted the communicator, or failed", True
-        if statement.meeting:
-            return f"waits in {statement.meeting}, for ranks that cannot be told", False
+        if statement.hidden_wait:
+            return f"waits in {statement.hidden_wait}, for ranks that cannot be told", False
         if survey.has_gaps(rank) or not self._is_overdue:
             return None, False
         if not report.calls:
@@ -211,19 +212,19 @@ class _Inquiry:
         host = f" on {address_of(statement.card)[0]}" if statement else ""
         return f"rank {member.rank} of another communicator ({member.survey.size} ranks){host}"
 
-    def moved(self) -> set[int]:
-        """The ranks that are blamed for being behind, but have changed since. It takes a moment."""
+    def moved(self, seconds: float) -> set[int]:
+        """The ranks that are blamed for being behind, but have changed after so many seconds."""
         behind = {each.card: rank for rank, each in self._behind.items()}
         if not (behind and self._verdict.missing):
             return set()
-        time.sleep(_BETWEEN_LOOKS)
+        time.sleep(seconds)
         latest = self._asker.ask_cards(behind)
         return {
             rank
             for card, rank in behind.items()
             if not isinstance(now := latest.get(card), Statement)
             or now.calls != self._behind[rank].calls
-            or now.meeting
+            or now.hidden_wait
         }
 
     def conclude(self, moving: set[int]) -> Verdict:
@@ -255,8 +256,9 @@ def diagnose(
 ) -> Verdict:
     """This rank has waited for `since` seconds. With less patience, the verdict is a sketch."""
     asker, moving = Asker(patience), set[int]()
+    watch = min(max(since / 10, _SHORTEST_WATCH), _LONGEST_WATCH)
     for _ in range(_LOOKS):  # the ranks answer at different moments
         inquiry = _Inquiry(directory, asker, since, is_overdue)
-        if patience < PATIENCE or not (moving := inquiry.moved()):
+        if patience < PATIENCE or not (moving := inquiry.moved(watch)):
             break
     return inquiry.conclude(moving)

@@ -8,26 +8,31 @@ A process answers at a port on the network interface that NCCL uses, and only th
 The ranks get the keys at their meeting, and pass them on along a chain of waits.
 """
 
+import collections
 import contextlib
 import json
 import os
 import threading
 from collections.abc import Collection, Iterable, Iterator
+from functools import partial
 
 from .._handle._handle import Handle
 from .._handle._history import ACTIVE, History
-from ._cards import BLANK, derive, listed
+from ._cards import BLANK, NOWHERE, derive, listed
 from ._history_client import PATIENCE, Silence
-from ._history_server import ServedHistory, set_meetings
+from ._history_server import KEY_BYTES, ServedHistory, set_meetings
 from ._statements import Asker, Statement
 
 _MOST_ENDED = 16
+_AFTERMATH = 3.0  # after a stall, a rank needs a moment before it can be expected elsewhere
 _FEW, _GLANCE = 2, 0.2  # so many ranks are sought nearby first, for so many seconds at a time
 # Ended ones too, for a while: a rank that gave up first must not look dead to the others.
 directories: list["Directory"] = []
 _meetings: list[str] = []
+_without_directory: dict[History, ServedHistory] = {}
 os.register_at_fork(after_in_child=directories.clear)
 os.register_at_fork(after_in_child=_meetings.clear)
+os.register_at_fork(after_in_child=_without_directory.clear)
 
 
 @contextlib.contextmanager
@@ -43,6 +48,16 @@ def waiting_in(caller: str) -> Iterator[None]:
         set_meetings("".join(_meetings[-1:]).encode())
 
 
+def show_waits(handle: Handle) -> None:
+    """Until it gets a directory, if ever: so that a wait in it is not taken for lateness either."""
+    for history in list(_without_directory):
+        if history.state != ACTIVE:
+            _without_directory.pop(history, None)
+    if handle.size > 1:
+        card = NOWHERE + os.urandom(KEY_BYTES)
+        _without_directory[handle.history] = ServedHistory(card * handle.size, handle.history)
+
+
 class Directory:
     """`cards` has one for each rank. A blank one may be among `unplaced`, if that has any."""
 
@@ -51,10 +66,14 @@ class Directory:
     ) -> None:
         self.rank, self.size, self.card = rank, len(cards), cards[rank]
         self.served = ServedHistory(b"".join(cards), history)
+        _without_directory.pop(history, None)
+        # For a wait that has just failed. It runs no Python code, so Ctrl-C cannot come between.
+        self.linger = partial(self.served.count_as_waiting, _AFTERMATH)
         self.set_unplaced(unplaced)
         # Every rank was at the meeting and has a card. All ranks come to the same answer.
         self.is_complete = False
         self.is_child = False
+        self.children = collections.Counter[object]()  # a borrowed group's, over all its loans
         self.differences: tuple[str, ...] = ()  # harmless ones, which the meeting found
         self.remarks: dict[str, object] = {}
         self._publishing = threading.RLock()
@@ -73,7 +92,7 @@ class Directory:
         if each[handle.rank] == BLANK:
             if handle.size > 1:
                 return None
-            each = [BLANK[:-16] + os.urandom(16)]
+            each = [BLANK[:-KEY_BYTES] + os.urandom(KEY_BYTES)]
         directory = Directory(handle.history, handle.rank, each)
         directory.is_complete, directory.differences = BLANK not in each, differences
         return directory

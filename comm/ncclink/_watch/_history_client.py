@@ -41,7 +41,7 @@ class _Try:
     def __init__(self, address: Address, question: bytes) -> None:
         self.socket = socket.socket(socket.AF_INET6 if ":" in address[0] else socket.AF_INET)
         self.socket.setblocking(False)
-        self.unsent, self._heard = memoryview(question), bytearray()
+        self.unsent, self.heard = memoryview(question), bytearray()
         self._failure = self.socket.connect_ex(address)
 
     def advance(self) -> bytes | None:
@@ -57,17 +57,14 @@ class _Try:
             return None
         if not piece:
             raise ConnectionResetError
-        self._heard += piece
-        if len(self._heard) < _LENGTH.size:
+        self.heard += piece
+        if len(self.heard) < _LENGTH.size:
             return None
-        (length,) = _LENGTH.unpack_from(self._heard)
+        (length,) = _LENGTH.unpack_from(self.heard)
         if length > _LONGEST_ANSWER:  # another program has the port now
             return b""
-        return (
-            bytes(self._heard[_LENGTH.size :])
-            if len(self._heard) >= _LENGTH.size + length
-            else None
-        )
+        is_whole = len(self.heard) >= _LENGTH.size + length
+        return bytes(self.heard[_LENGTH.size :]) if is_whole else None
 
     def has_arrived(self) -> bool:
         """Whether the other machine has acknowledged the whole question."""
@@ -87,7 +84,8 @@ class _Query(Generic[_Key]):
         arrived = sum(each.has_arrived() for each in self.tries)
         if now - self.started >= patience:
             return Silence.STOPPED if arrived else Silence.UNREACHABLE
-        return Silence.STOPPED if arrived >= _TRIES_IF_STOPPED else None
+        is_answering = any(each.heard for each in self.tries)  # but the rest is held up
+        return Silence.STOPPED if arrived >= _TRIES_IF_STOPPED and not is_answering else None
 
 
 def ask_all(

@@ -93,10 +93,12 @@ def for_loan(store: Any, earlier: Directory | None, handle: Handle) -> Directory
     if earlier is not None:
         directory = Directory(handle.history, handle.rank, earlier.cards())
         _copy_cards(earlier, directory)  # any that came meanwhile
+        handle.children.update(earlier.children)  # or two children would get the same cards
     else:
         directory = through_store(store, "borrow", handle.history, handle.size, handle.rank)
     if directory is not None:
         directory.publish(BORROWED, True)
+        directory.children = handle.children
     return directory
 
 

@@ -20,7 +20,6 @@ from ._statements import Statement
 
 _TOPIC = "left"
 _PATIENCE = 1.0  # for a rank that is silent; it is enough for one packet to be lost
-_AFTERMATH = 3.0  # after a stall, a rank needs a moment before it can be expected elsewhere
 _NOT_THE_USERS = ("ncclink", "torch", "contextlib", "threading", "concurrent")
 
 
@@ -62,7 +61,7 @@ def still_waiting(directory: Directory | None) -> Iterator[None]:
         directory.served.count_as_waiting(math.inf)
         yield
     finally:
-        directory.served.count_as_waiting(_AFTERMATH)
+        directory.linger()
 
 
 def giving_up(directory: Directory | None, how: str) -> contextlib.AbstractContextManager[None]:

@@ -3,14 +3,14 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 from .._handle._history import read_report
 from .._handle._records import Report
 from .._rendezvous._addresses import Address
-from ._cards import BLANK, address_of, listed
+from ._cards import BLANK, NOWHERE, address_of, listed
 from ._history_client import PATIENCE, Silence, ask_all
 from ._history_server import HEAD, KEY_BYTES, WAIT, question
 
@@ -30,7 +30,7 @@ class Statement:
         parts = (data[start:end] for start, end in itertools.pairwise(ends))
         self.excerpt = next(parts)  # of its ledger, and only in an answer
         self.data, self._remarks, self._waits, meeting, self._placed, self._unplaced = parts
-        self.meeting = meeting.decode(errors="replace")  # a call such as `init`, or nothing
+        self._meeting = meeting.decode(errors="replace")  # a call such as `init`, or nothing
 
     @staticmethod
     def read(data: bytes) -> "Statement | None":
@@ -55,8 +55,16 @@ class Statement:
 
     def elsewhere(self, seconds: float) -> list[bytes]:
         """Its process's cards where it may be waiting too, or gave up within so many seconds."""
-        whole = self._waits[: len(self._waits) // WAIT.size * WAIT.size]
-        return [card for seconds_ago, card in WAIT.iter_unpack(whole) if seconds_ago <= seconds]
+        return [card for ago, card in self._other_waits() if ago <= seconds and address_of(card)[1]]
+
+    @property
+    def hidden_wait(self) -> str:
+        """Where its process waits for ranks that nobody can ask, or nothing."""
+        is_hidden = any(card.startswith(NOWHERE) for _, card in self._other_waits())
+        return self._meeting or "another communicator" * is_hidden
+
+    def _other_waits(self) -> Iterator[tuple[float, bytes]]:
+        return WAIT.iter_unpack(self._waits[: len(self._waits) // WAIT.size * WAIT.size])
 
 
 class Asker:

@@ -186,10 +186,12 @@ def test_ops_and_torch_groups_carry_the_config(nccl):
             assert taken(nccl) == [("AllGather", TWO), ("ReduceScatter", TWO)]
         compiled(x, comm)
         assert taken(nccl) == [("AllGather", None)]
-        y = ops.all_gather(x, comm.with_config(CallConfig(**TWO)))
-        gc.collect()  # only the result holds this view
-        y.backward(torch.empty_like(y))
-        assert taken(nccl) == [("AllGather", TWO), ("ReduceScatter", TWO)]
+        five = {"max_ctas": 5}
+        for function in (ops.all_gather, compiled):
+            y = function(x, comm.with_config(CallConfig(**five)))
+            gc.collect()  # the user has no reference to this view
+            y.backward(torch.empty_like(y))
+            assert taken(nccl) == [("AllGather", five), ("ReduceScatter", five)]
 
         x = x.detach()
         dist.all_reduce(x, group=tuned)

@@ -260,7 +260,8 @@ def play(engine, faulty, correct, folder):
     import torch.distributed as dist
 
     _referee._PERIOD, _referee._TICK = 0.0, 0.01  # so that the background sees programs halfway
-    _referee._LONGEST_WAIT = PATIENCE  # on the unkind NCCL, nothing else waits for a slow rank
+    # On the unkind NCCL, nothing else waits for a slow rank.
+    _referee._LONGEST_WAIT = _referee._ANSWER_TIME = PATIENCE
     with ncclink.init(device=torch.cuda.current_device(), timeout=PATIENCE) as world:
         programs = [(run_faulty, seed) for seed in faulty]
         programs += [(run_correct, seed, engine, folder) for seed in correct]

@@ -20,9 +20,15 @@ from tests.support.timing import await_true
 from tests.watch.test_stalls import meet
 
 
+def be_patient():
+    """A rank that a loaded machine holds up must not count as out of reach."""
+    _referee._LONGEST_WAIT = _referee._ANSWER_TIME = 60
+
+
 @contextlib.contextmanager
 def refused(world, *texts, end="barrier"):
     """Gives a communicator, whose `end` at the latest must raise an error with these texts."""
+    be_patient()
     comm = world.split(0)
     with pytest.raises(MismatchError, match="results since then are wrong") as caught:
         yield comm
@@ -48,6 +54,7 @@ def test_every_rank_hears_at_a_barrier_or_the_close_even_if_its_neighbours_agree
             transfer(other, np.ones((2, 3)), np.ones((3, 2)))
     with pytest.raises(MismatchError, match="^close: "), comm.split(0) as other:
         other.all_reduce(np.ones(shape))
+        comm.barrier()  # or a slow rank could hear of it inside that call
 
 
 @on_ranks(2, (GPU_TORCH,))
@@ -66,6 +73,7 @@ def test_a_barrier_on_any_stream_asks_no_rank_while_all_agree(comm):
 
 @on_ranks(3, (HOST,))
 def test_the_background_fails_every_rank_and_ends_a_wait(comm):
+    be_patient()
     other = comm.split(0)
     transfer(other, np.ones((2, 3)), np.ones((3, 2)))
     with pytest.raises(MismatchError, match=r"rank 1 called recv\(count=6.*shape=\(3, 2\)"):
@@ -78,12 +86,14 @@ def test_the_background_fails_every_rank_and_ends_a_wait(comm):
 
     with pytest.raises(MismatchError, match="^close: "), comm.split(0) as other:
         handle = open_handle(other, "test")
+        comm.barrier()
         transfer(other, np.ones((2, 3)), np.ones((3, 2)))
         await_true(lambda: handle.refusal)  # so that no call of this rank's raises it
 
 
 @on_ranks(2, (HOST,))
 def test_a_rank_whose_peer_has_left_over_it_is_told_why(comm):
+    be_patient()
     _referee._TICK = 1000  # this rank's background would tell it too
     time.sleep(0.3)
     other = comm.split(0)
@@ -146,6 +156,7 @@ def test_the_backend_compares_tags_and_the_shapes_of_ops(comm):
     import torch
     import torch.distributed as dist
 
+    be_patient()
     dist.init_process_group("ncclink")
     x, shaped = torch.ones(2), torch.ones([(2, 3), (3, 2)][comm.rank])
     group = dist.new_group()
@@ -159,6 +170,18 @@ def test_the_backend_compares_tags_and_the_shapes_of_ops(comm):
         ncclink.ops.all_gather(shaped, last := dist.new_group())
         dist.destroy_process_group(last)
     dist.destroy_process_group()
+
+
+def referee_of(group, device="cpu"):
+    from ncclink.torch import _referees
+
+    return _referees.referee_of(group, device)
+
+
+def await_verdict(group, device="cpu"):
+    """With no call, since one rank could wait inside torch for another that has raised."""
+    await_true(lambda: referee_of(group, device).verdict)
+    ncclink.ops.barrier(group)
 
 
 @on_ranks(2, (HOST, GPU_TORCH))
@@ -190,7 +213,7 @@ def test_ops_on_a_torch_group_are_compared_unless_a_rank_answers_with_other_call
     for op in (ops.all_reduce, ops.reduce_scatter):
         with world() as group, pytest.raises(MismatchError, match=rf"(?s){op.__name__}.*\(4, 2\)"):
             op(ones(*[(2, 4), (4, 2)][rank]), group)
-            await_true(lambda: ops.barrier(dist.group.WORLD))
+            await_verdict(dist.group.WORLD, device)
     with world() as group:
         ops.all_reduce(ones(2), group)
         dist.all_reduce(ones(3)) if rank else ops.all_reduce(ones(3), group)
@@ -214,8 +237,7 @@ def test_a_new_torch_group_is_not_compared_with_a_destroyed_one_in_the_same_stor
         is_faulty = shapes[0] != shapes[1]
         with pytest.raises(MismatchError) if is_faulty else contextlib.nullcontext() as caught:
             ops.all_reduce(torch.ones(shapes[comm.rank]), group)
-            ops.barrier(group), ops.barrier(group)
-            await_true(lambda group=group, is_faulty=is_faulty: ops.barrier(group) or not is_faulty)
+            await_verdict(group) if is_faulty else (ops.barrier(group), ops.barrier(group))
         assert not is_faulty or all(str(shape) in str(caught.value) for shape in shapes)
         comm.barrier()
         dist.destroy_process_group()
@@ -231,6 +253,7 @@ def port_of_rank_0(comm):
 
 def verdict_on(size, program):
     """Runs `program(comm)` for each rank in turn. Returns what their closes raise, or None."""
+    be_patient()
     comms, errors = meet(size), []
     for comm in comms:
         program(comm)
@@ -334,6 +357,7 @@ def test_uneven_calls_roots_and_calls_beyond_the_history_are_caught(nccl):
 
 @on_unkind()
 def test_the_background_asks_only_after_calls_and_lets_a_dropped_communicator_go(nccl):
+    be_patient()
     _referee._PERIOD, _referee._TICK = 0.0, 0.01
     comms = meet(8)
     served = [open_handle(comm, "test").directory.served for comm in comms]

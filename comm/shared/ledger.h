@@ -30,7 +30,10 @@ typedef struct {
 } Facts;
 
 /* Facts that one rank may know and another not. They are compared where both know them. */
-enum { TYPE_FACT, SHAPE_FACT, BYTE_SHAPE_FACT, TAG_FACT, PASS_FACT, ORIGIN_FACT, OPTIONAL_FACTS };
+enum {
+    TYPE_FACT, SHAPE_FACT, BYTE_SHAPE_FACT, ROW_FACT, BYTE_ROW_FACT, TAG_FACT, PASS_FACT, ORIGIN_FACT,
+    OPTIONAL_FACTS
+};
 
 typedef struct {
     uint64_t turn; /* the stamp */
@@ -95,7 +98,8 @@ ON_HOT_PATH void add_facts(Fingerprint *sums, const Facts *call, uint64_t weight
     sums->calls += weight * (call->bytes * 0xC2B2AE3D27D4EB4F + (kind ^ (uint64_t)call->config << 32) + 1);
     if (call->unseen) sums->unseen += weight * call->unseen;
     if (is_made_of_transfers(call->operation)) sums->made_of_transfers += weight << call->is_uneven;
-    if (call->shape) add_optional(sums, SHAPE_FACT + is_bytes, scramble(call->shape), weight);
+    int shape_fact = call->part_of ? ROW_FACT : SHAPE_FACT; /* a part has only the shape of a row */
+    if (call->shape) add_optional(sums, shape_fact + is_bytes, scramble(call->shape), weight);
     if (call->label == UNLABELLED) return;
     if (call->label == TAGGED) return add_optional(sums, TAG_FACT, call->detail, weight);
     add_optional(sums, PASS_FACT, call->label, weight);
@@ -168,14 +172,14 @@ static inline void enter_uneven(Book *book, const Call *call) {
     const Row *row = &collectives[call->operation];
     int size = book->size, rank = book->rank;
     Facts whole = facts_of(call, call->operation, call->root), part = whole;
-    part.part_of = 1 + call->operation, part.shape = 0;
+    part.part_of = 1 + call->operation;
     if (takes_dim(row)) {
         part.operation = row->reduces ? OP_REDUCE : OP_BROADCAST;
         for (part.peer = 0; part.peer < size; part.peer++)
             if ((part.bytes = whole.bytes * call->sizes[part.peer])) enter_collective(book, part);
         return;
     }
-    part.label = UNLABELLED;
+    part.label = UNLABELLED, part.shape = 0; /* the whole has these */
     for (part.peer = 0; part.peer < size; part.peer++) {
         bool is_root = rank == call->root, to_root = part.peer == call->root;
         part.operation = OP_SEND;

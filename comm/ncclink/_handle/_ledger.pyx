@@ -104,7 +104,8 @@ cdef class Ledger:
         for peer in range(size if book.standing.has_transfers else 0):
             transfers += scramble(rank * size + peer) * condense(&book.sent[peer])
             transfers -= scramble(peer * size + rank) * condense(&book.received[peer])
-        cdef uint64_t common = collectives - self.collectives_at_barrier
+        # Scrambled, or a rank whose count lay midway between two others would get their mean.
+        cdef uint64_t common = scramble(collectives - self.collectives_at_barrier)
         cdef uint64_t share = common + transfers - self.transfers_at_barrier
         self.collectives_at_barrier, self.transfers_at_barrier = collectives, transfers
         return share, size * common

@@ -188,37 +188,26 @@ cdef bint go_to_shared_mark(Side* a, Side* b) noexcept:
     return best != 0
 
 
-cdef int transfers_that_fit(const Side* side, const Facts* after, const Facts* whole) noexcept:
-    """How many of a rank's transfers just before its call `after` could be a part of `whole`."""
+cdef bint may_be_spelled_out(const Facts* whole, const Side* side, const Facts* instead) noexcept:
+    """Whether a rank may have answered `whole` with its transfers just before `instead`."""
     cdef const Facts* call
-    cdef int count = 0, way = OP_SEND if whole.operation == OP_GATHER else OP_RECV
-    cdef uint64_t number = after.number - 1
+    cdef int way = OP_SEND if whole.operation == OP_GATHER else OP_RECV
+    cdef uint64_t number = instead.number - 1
     cdef bint needs_all = whole.operation == OP_ALL_TO_ALL or side.rank == whole.peer
-    while number:
+    while number and is_made_of_transfers(whole.operation):
         call = &side.excerpt.latest[number % LEDGER_LENGTH]
         if call.number != number:
-            return LEDGER_LENGTH  # the rest are lost, and might
+            return True  # the rest are lost
         if not is_transfer(call.operation):
             break
-        count += (
+        if (
             (whole.is_uneven or call.bytes == whole.bytes)
             and (not call.part_of or call.part_of == 1 + whole.operation and not whole.is_uneven)
             and (needs_all or call.operation == way and call.peer == whole.peer)
-        )
+        ):
+            return True
         number -= 1
-    return count
-
-
-cdef bint may_be_spelled_out(const Side* own, const Side* other, uint64_t turn) noexcept:
-    """Whether `other` may have answered the collective of `own` with sends and receives."""
-    cdef const Facts* whole = own.calls[own.last - turn]
-    cdef const Facts* instead = other.calls[other.last - turn]
-    if not is_made_of_transfers(whole.operation):
-        return False
-    cdef int fitting = transfers_that_fit(other, instead, whole)
-    if whole.is_uneven and not (instead.is_uneven and instead.operation == whole.operation):
-        return fitting > 0
-    return fitting > transfers_that_fit(own, whole, whole)  # what both have made is not a part
+    return False
 
 
 @cython.final
@@ -273,7 +262,7 @@ cdef class Lane:
             if ours.unseen != theirs.unseen:
                 return self.excuse()
             if calls_differ(ours, theirs):
-                if may_be_spelled_out(own, other, turn) or may_be_spelled_out(other, own, turn):
+                if may_be_spelled_out(ours, other, theirs) or may_be_spelled_out(theirs, own, ours):
                     return self.excuse()
                 return ours.number, turn, {own.rank: show(ours), other.rank: show(theirs)}
             add_facts(&own.sums, ours, scramble(turn))

@@ -103,7 +103,7 @@ def test_a_group_that_ncclink_cannot_see_is_named(comm):
     other.abort()
 
 
-@pytest.mark.parametrize("setting", ["", "0", "false"])
+@pytest.mark.parametrize("setting", ["", "0", "false", ' "0"\n'])
 @on_unkind()
 def test_when_it_is_off_nccl_sees_no_other_call(nccl, setting):
     os.environ["NCCLINK_CHECK"] = setting

@@ -205,8 +205,8 @@ def _compare_in_rounds(
 
 def checker() -> Callable[[Sequence[PendingCall], bool], None] | None:
     """What a new handle passes its calls through, or None."""
-    is_off = os.environ.get("NCCLINK_CHECK", "").lower() in ("", "0", "false", "no", "off")
-    return None if is_off else _compare_and_launch
+    setting = os.environ.get("NCCLINK_CHECK", "").strip(" \t\r\n\"'").lower()
+    return None if setting in ("", "0", "false", "no", "off") else _compare_and_launch
 
 
 def _holding(

@@ -151,6 +151,16 @@ def test_a_backward_op_that_meets_the_wrong_partner_is_named(comm):
             ops.send(torch.ones(2, 3), other, 1)
 
 
+@on_ranks(3, (HOST,))
+def test_a_rank_whose_facts_lie_midway_between_the_others_does_not_pass_the_barrier(comm):
+    import torch
+
+    _referee._PERIOD = 1000
+    with refused(comm, "the backward of collective") as other:
+        results = [ncclink.ops.all_reduce(torch.ones(2).requires_grad_(), other) for _ in range(3)]
+        results[comm.rank].sum().backward()
+
+
 @on_ranks(2, (HOST,))
 def test_the_backend_compares_tags_and_the_shapes_of_ops(comm):
     import torch
@@ -219,6 +229,42 @@ def test_ops_on_a_torch_group_are_compared_unless_a_rank_answers_with_other_call
         dist.all_reduce(ones(3)) if rank else ops.all_reduce(ones(3), group)
         ops.all_reduce(ones(4), group), ops.all_reduce(ones(5), group)
         ops.barrier(dist.group.WORLD), ops.barrier(dist.group.WORLD)
+    with world() as group:
+        first, second = (torch.empty(n, dtype=torch.uint8, device=device) for n in (2, 3))
+        if rank:
+            ops.recv(first, dist.group.WORLD, 0), ops.recv(second, dist.group.WORLD, 0)
+        else:
+            dist.send(first, 1), ops.send(second, group, 1)
+        ops.all_reduce(ones(2), group)
+        await_true(referee_of(dist.group.WORLD, device).is_ready)
+        ops.barrier(dist.group.WORLD)
+
+
+@on_ranks(3, (HOST,))
+def test_a_torch_group_compares_at_barriers_although_one_rank_ran_its_first_op_later(comm):
+    import torch
+    import torch.distributed as dist
+
+    from ncclink import ops
+
+    be_patient()
+    _referee._PERIOD = 1000
+    dist.init_process_group("gloo")
+    group, x = dist.group.WORLD, torch.ones([(2, 3), (3, 2), (6,)][comm.rank])
+    if comm.rank < 2:
+        (ops.recv if comm.rank else ops.send)(x.view(6), group, 1 - comm.rank)
+    ops.barrier(group)
+    ops.all_reduce(x.view(6), group)
+    await_true((referee := referee_of(group)).is_ready)
+    ops.barrier(group)
+    assert referee.ledger.arrived == 2 and not referee._not_awaited
+    comm.barrier()
+    if comm.rank < 2:
+        (ops.recv if comm.rank else ops.send)(x, group, 1 - comm.rank)
+    with pytest.raises(MismatchError, match=r"^barrier: .* transfer 2 from rank 0 to rank 1"):
+        ops.barrier(group)
+    comm.barrier()
+    dist.destroy_process_group()
 
 
 @on_ranks(2, (HOST,))
@@ -294,6 +340,10 @@ def test_calls_that_nccl_pairs_rightly_are_never_refused(nccl):
         else:
             comm.scatter(array(12), array(), root=0)
 
+    def gather_by_hand_after_sending(comm):
+        transfer(comm, array(), array())
+        comm.send(array(), 0) if comm.rank == 1 else comm.gather(array(), array(12), root=0)
+
     def exchange_by_hand(sizes):
         def program(comm):
             if comm.rank:
@@ -307,8 +357,9 @@ def test_calls_that_nccl_pairs_rightly_are_never_refused(nccl):
 
     def gather_by_broadcasts(comm):
         if comm.rank:
-            return comm.all_gather(array(2 * comm.rank), array(6), sizes=[0, 2, 4])
-        return comm.broadcast(array(2), root=1), comm.broadcast(array(4), root=2)
+            x, out = array(shape=(2 * comm.rank, 2, 3)), array(shape=(6, 2, 3))
+            return comm.all_gather(x, out, sizes=[0, 2, 4])
+        return [comm.broadcast(array(shape=(2 * root, 2, 3)), root=root) for root in (1, 2)]
 
     def even_beside_uneven(comm):
         sizes = [2] * 3 if comm.rank else None
@@ -316,6 +367,7 @@ def test_calls_that_nccl_pairs_rightly_are_never_refused(nccl):
 
     programs = [as_bytes, empty, refused_call, scatter_by_hand, gather_by_broadcasts]
     programs += [exchange_by_hand(None), exchange_by_hand([2] * 3), even_beside_uneven]
+    programs += [gather_by_hand_after_sending]
     for program in programs:
         for later in (1, 200):  # of which the second outlasts the history
 
@@ -335,8 +387,12 @@ def test_uneven_calls_roots_and_calls_beyond_the_history_are_caught(nccl):
         sent = [1, 2] if comm.rank == 0 else [1, 1]
         comm.all_to_all(array(sum(sent)), array(2), send_sizes=sent, recv_sizes=[1, 1])
 
+    def rows(comm):
+        x = array(shape=(2, 2, 3) if comm.rank else (2, 3, 2))
+        comm.all_gather(x, array(shape=(4, 2, 3) if comm.rank else (4, 3, 2)), sizes=[2, 2])
+
     def root(comm):
-        transfer(comm, array(), array())  # which could be a part of the gather, were it not both's
+        transfer(comm, array(5), array(5))  # which is too long to be a part of the gather
         comm.gather(array(), array(8), root=comm.rank)
 
     def long_ago(calls):
@@ -350,6 +406,7 @@ def test_uneven_calls_roots_and_calls_beyond_the_history_are_caught(nccl):
         return program
 
     assert "rank 0 called all_to_all(sizes=…, count=2 to rank 1" in verdict_on(2, sizes)
+    assert "for rank 0, type=float32, shape=(3, 2))" in verdict_on(2, rows)
     assert "rank 1 called gather(count=4, type=float32, root=1)" in verdict_on(2, root)
     assert "no longer hold that call" in verdict_on(2, long_ago([300, 300]))
     assert "the first 1024 collectives" in verdict_on(2, long_ago([1100, 1900]))

@@ -91,6 +91,7 @@ cdef struct Entry:
     Blob unplaced, remarks
     Blob* notes  # by rank, the statement that came with its latest question
     uint64_t notes_taken
+    bint has_heard_remarks  # in any of them
     double waited_until  # for a wait that was given up, or else 0
     Entry* next
 
@@ -274,6 +275,7 @@ cdef bint keep_note(Entry* entry, Blob note) noexcept nogil:
     memcpy(entry.placed + head.rank * CARD, head.card, CARD)
     free(entry.notes[head.rank].data)
     entry.notes[head.rank] = note
+    entry.has_heard_remarks |= head.lengths[<int>REMARKS] != 0
     entry.notes_taken += 1
     return True
 
@@ -378,6 +380,13 @@ cdef class ServedHistory:
     @property
     def notes_taken(self) -> int:
         return self.entry.notes_taken
+
+    @property
+    def has_heard_remarks(self) -> bool:
+        pthread_mutex_lock(&mutex)  # so that it covers every note that has been counted
+        cdef bint has_heard = self.entry.has_heard_remarks
+        pthread_mutex_unlock(&mutex)
+        return has_heard
 
     def set_remarks(self, bytes remarks not None) -> None:
         replace(&self.entry.remarks, remarks)

@@ -20,6 +20,7 @@ from .._base._errors import MismatchError, NcclError
 from .._base._waiting import Deadline, start_thread
 from .._handle._handle import Handle
 from .._handle._history import ACTIVE
+from .._handle._ledger import Ledger
 from ._differences import Comparison, Standing, read_standing
 from ._directory import Directory
 from ._history_client import Silence
@@ -40,8 +41,8 @@ class Referee:
     `verdict` is None until the ranks are known to disagree, and then says how.
     """
 
-    def __init__(self, directory: Directory | None) -> None:
-        self.directory, self.handles = directory, weakref.WeakSet[Handle]()
+    def __init__(self, ledger: Ledger, directory: Directory | None) -> None:
+        self.ledger, self.directory, self.handles = ledger, directory, weakref.WeakSet[Handle]()
         self.verdict: str | None = None
         self.was_raised = False
         self.is_among_ours = False  # no rank can be another library, so a barrier may carry more
@@ -78,7 +79,8 @@ class Referee:
         if (directory := self.directory) is None or self.verdict is not None:
             return
         if (notes := directory.served.notes_taken) != self._notes_read and self.is_ready():
-            self._hear(directory.heard().values())
+            if directory.served.has_heard_remarks:  # else it need not read every rank's note
+                self._hear(directory, directory.heard().values())
             self._notes_read = notes
 
     def inquire(self) -> None:
@@ -95,17 +97,16 @@ class Referee:
         caller = str(error).partition(":")[0]
         return None if self.verdict is None else self.error(f"{caller}: {self.verdict}")
 
-    def _hear(self, statements: Iterable[Statement | Silence]) -> None:
-        assert self.directory is not None
+    def _hear(self, directory: Directory, statements: Iterable[Statement | Silence]) -> None:
         for each in statements:
             match each.remarks.get(_TOPIC) if isinstance(each, Statement) else None:
-                case [era, str(text)] if era == self.directory.served.history.ledger.era:
-                    return self._fail(self.directory, text[:_LONGEST_TEXT], False)
+                case [era, str(text)] if era == self.ledger.era:
+                    return self._fail(directory, text[:_LONGEST_TEXT], False)
 
     def _fail(self, directory: Directory, text: str, is_news: bool) -> None:
         if self.verdict is not None:
             return
-        directory.publish(_TOPIC, [directory.served.history.ledger.era, text])
+        directory.publish(_TOPIC, [self.ledger.era, text])
         if is_news:
             self._ask(directory, None)
         self.verdict = text
@@ -123,9 +124,9 @@ class Referee:
 
     def _compare(self, directory: Directory, ranks: list[int] | None) -> dict[int, Standing | None]:
         """Gives None for a rank that may answer later, and leaves out one that will not."""
-        ledger, standings = directory.served.history.ledger, dict[int, Standing | None]()
+        ledger, standings = self.ledger, dict[int, Standing | None]()
         answers = self._ask(directory, ranks)
-        self._hear(answers.values())
+        self._hear(directory, answers.values())
         if directory.is_complete:  # so one that does not know the communicator is about to
             standings |= dict.fromkeys(set(ranks or ()) - answers.keys())
         for rank, answer in sorted(answers.items()):
@@ -146,12 +147,11 @@ class Referee:
         self.listen()
         if (directory := self.directory) is None or self.verdict is not None:
             return
-        ledger = directory.served.history.ledger
-        if ledger.number == self._entries_compared:
+        if self.ledger.number == self._entries_compared:
             return
         self._due = self._due or now + _PERIOD
         if now >= self._due and self.is_ready():
-            entries = ledger.number
+            entries = self.ledger.number
             is_done = self._compare_collectives(directory) & self._compare_transfers(directory)
             self._due = None if is_done else now + _PERIOD
             self._entries_compared = entries if is_done else self._entries_compared
@@ -164,7 +164,7 @@ class Referee:
 
     def _compare_collectives(self, directory: Directory) -> bool:
         """With the next rank, and with those after it while they cannot vouch for every fact."""
-        made, is_done = directory.served.history.ledger.collectives, True
+        made, is_done = self.ledger.collectives, True
         for step in range(1, min(directory.size, 1 + _MOST_NEIGHBOURS)) if made else ():
             rank = (directory.rank + step) % directory.size
             comparison = self._comparisons.setdefault(rank, Comparison(directory.rank, rank))
@@ -179,7 +179,7 @@ class Referee:
 
     def _compare_transfers(self, directory: Directory) -> bool:
         """With the peers of this rank's new transfers, which take turns if there are many."""
-        made = directory.served.history.ledger.transfers()
+        made = self.ledger.transfers()
 
         def has_all(rank: int) -> bool:
             return rank in self._comparisons and self._comparisons[rank].transfers >= made[rank]
@@ -195,25 +195,25 @@ class Referee:
 
     def pass_barrier(self) -> None:
         """For one at which nothing is left to compare, or nothing can be."""
-        if self.directory is not None:
-            ledger = self.directory.served.history.ledger
-            ledger.arrive(ledger.arrived + 1)
-            ledger.settle()
+        self.ledger.arrive(self.ledger.arrived + 1)
+        self.ledger.settle()
 
     def compare_at_barrier(self, deadline: Deadline) -> None:
-        if self.directory is not None:
-            ledger = self.directory.served.history.ledger
+        ledger = self.ledger
+        if self.directory is None or (
+            ledger.has_ended and ledger.number == self._entries_at_barrier
+        ):
+            self.pass_barrier()
+        else:
             ledger.arrive(ledger.arrived + 1)
-            if not ledger.has_ended or ledger.number != self._entries_at_barrier:
-                self._entries_at_barrier = ledger.number
-                self.compare_with_all(deadline)
+            self._entries_at_barrier = ledger.number
+            self.compare_with_all(deadline)
         self.listen()
         self.require_agreement(deadline.caller)
 
     def begin_close(self) -> None:
         """Before the history says that this rank has left, so that the others still wait for it."""
-        if self.directory is not None:
-            self.directory.served.history.ledger.arrive(_CLOSING)
+        self.ledger.arrive(_CLOSING)
 
     def compare_with_all(
         self, deadline: Deadline | None, give_up: Callable[[], bool] = lambda: False
@@ -225,9 +225,8 @@ class Referee:
         """
         if (directory := self.directory) is None:
             return
-        ledger = directory.served.history.ledger
         seconds = min(_LONGEST_WAIT, max(deadline.remaining(), 0) / 2) if deadline else 0
-        patience, stage = Deadline("", seconds), ledger.arrived
+        patience, stage = Deadline("", seconds), self.ledger.arrived
 
         def await_ranks(ranks: list[int], is_there: Callable[[Standing], bool]) -> list[int]:
             """Returns those that are there, and have yet to settle."""
@@ -255,7 +254,7 @@ class Referee:
             others = sorted(set(range(directory.size)) - {directory.rank} - self._not_awaited)
             unsettled = await_ranks(others * self.is_ready(), lambda each: each.arrived >= stage)
         finally:
-            ledger.settle()
+            self.ledger.settle()
         if directory.size > 2 and seconds:
             await_ranks(unsettled, lambda each: each.settled >= stage)
         self.listen()
@@ -308,7 +307,7 @@ compare_in_background = _background.add
 def appoint_referee(handle: Handle) -> None:
     """For a handle of our own, once it has its directory."""
     if handle.directory is not None and handle.size > 1:
-        handle.referee = referee = Referee(handle.directory)
+        handle.referee = referee = Referee(handle.history.ledger, handle.directory)
         referee.handles.add(handle)
         referee.is_among_ours = handle.directory.is_complete
         compare_in_background(referee)

@@ -2,7 +2,8 @@
 
 Only ops are entered in such a group's ledger. A rank may answer one with a call of torch's, or of
 the borrowed communicator, so each entry also has the number of those that came before it. Once two
-ranks differ in that, they are no longer compared.
+ranks differ in that, they are no longer compared. torch counts no transfer on a GPU, so ops that
+send or receive there are left out.
 
 The comparison begins once all ranks have run an op on the group. `ops.barrier` compares there, but
 closing the group only reports what is already known.
@@ -19,6 +20,7 @@ from .._handle._history import LEFT, History
 from .._watch._cards import BLANK
 from .._watch._introductions import through_store
 from .._watch._referee import Referee, compare_in_background
+from ._backend._versions import ours_behind
 from ._compat import groups
 
 _by_group: weakref.WeakKeyDictionary[Any, dict[str, "GroupReferee"]] = weakref.WeakKeyDictionary()
@@ -28,10 +30,10 @@ class GroupReferee(Referee):
     """For the backend that a group has for one type of device. It holds the group weakly."""
 
     def __init__(self, group: Any, device_type: str, backend: Any) -> None:
-        super().__init__(None)
-        self._group, self._device_type = weakref.ref(group), device_type
         self._history = History(group.size(), group.rank())
-        self.ledger = self._history.ledger
+        super().__init__(self._history.ledger, None)
+        self._group, self._device_type = weakref.ref(group), device_type
+        self.takes_transfers = device_type == "cpu"
         self.ledger.set_era(0)
         self.ledger.mute()
         self._backend: Any = backend
@@ -61,11 +63,16 @@ class GroupReferee(Referee):
         self._calls_before = self._count_calls()
         self.ledger.set_unseen(self._calls_before - self._own_calls)
 
-    def after_op_through_torch(self) -> None:
-        self._own_calls += self._count_calls() - self._calls_before
+    def note_op_through_torch(self) -> None:
+        """Before the op is entered, since a captured one has not run."""
         if self._device_type == "cuda" and torch.cuda.is_current_stream_capturing():
             self.ledger.note_gap()
-        self.after_op()
+        self._own_calls += self._count_calls() - self._calls_before
+
+    def raise_if_cause(self, caller: str) -> None:
+        """For an op that torch has failed, perhaps because a peer has left over a difference."""
+        self.inquire()
+        self.require_agreement(caller)
 
     def after_op(self) -> None:
         if self._has_met or (group := self._group()) is None:
@@ -100,4 +107,6 @@ def referee_of(group: Any, device_type: str) -> GroupReferee | None:
 
 
 def all_of(group: Any) -> list[GroupReferee]:
-    return list(_by_group.get(group, {}).values())
+    """Also those that have seen no op yet, since all ranks must count the same barriers."""
+    device_types = (each for each in ("cpu", "cuda") if ours_behind(group, each) is None)
+    return [referee for each in device_types if (referee := referee_of(group, each))]

@@ -9,6 +9,7 @@ from ..._bindings._call cimport (
     BAD_VALUE,
     FAILURE_BYTES,
     NO_FAILURE,
+    ONE_PEER,
     OP_BARRIER,
     OUT_OF_MEMORY,
     RUN_FAILED,
@@ -260,6 +261,14 @@ cdef int note_turns(Ledger ledger, const Call* call) except -1:
     return 0
 
 
+cdef int enter_on_torch_group(referee, Ledger ledger, const Call* call) except -1:
+    if collectives[<int>call.operation].flow < ONE_PEER or referee.takes_transfers:
+        enter_call(&ledger.book, call)
+        note_turns(ledger, call)
+    referee.after_op()
+    return 0
+
+
 cdef int run_on_handle(Handle handle, str caller, Request* request) except -1:
     cdef Call* call = &request.call
     if open_groups and current_group() is not None:
@@ -288,13 +297,10 @@ cdef int run_on_handle(Handle handle, str caller, Request* request) except -1:
         if was_usable and handle.refusal is not None:  # NCCL's own thread may still get to them
             handle.work.pin(hold(request.send), hold(request.recv))
         raise
-    if is_on_torch_group:  # its ledger skips every call, and takes only ops
-        ledger.book.skipped = skipped
-        enter_call(&ledger.book, call)
-    note_turns(ledger, call)
-    if is_on_torch_group:
-        handle.referee.after_op()
-    return 0
+    if not is_on_torch_group:
+        return note_turns(ledger, call)
+    ledger.book.skipped = skipped  # its ledger skips every call, and takes only ops
+    return enter_on_torch_group(handle.referee, ledger, call)
 
 
 cdef int run_on_group(group, str caller, const Member* member, Request* request) except? -1:
@@ -306,8 +312,11 @@ cdef int run_on_group(group, str caller, const Member* member, Request* request)
             referee.require_agreement(caller)
         with nogil:
             failed = bridge.run_on_process_group(member, request)
-        for referee in () if failed else referees:
-            referee.compare_at_barrier(Deadline(caller, None))
+        for referee in referees:
+            if failed:
+                referee.raise_if_cause(caller)
+            else:
+                referee.compare_at_barrier(Deadline(caller, None))
         return failed
     device_type = "cuda" if request.call.on_stream else "cpu"
     if (ours := ours_behind(group, device_type)) is not None:
@@ -318,12 +327,10 @@ cdef int run_on_group(group, str caller, const Member* member, Request* request)
     with nogil:
         failed = bridge.run_on_process_group(member, request)
     if referee is not None and not failed:
-        enter_call(&(<Ledger?>referee.ledger).book, &request.call)
-        note_turns(referee.ledger, &request.call)
-        referee.after_op_through_torch()
+        referee.note_op_through_torch()
+        enter_on_torch_group(referee, referee.ledger, &request.call)
     elif referee is not None:
-        referee.inquire()
-        referee.require_agreement(caller)
+        referee.raise_if_cause(caller)
     return failed
 
 

@@ -23,14 +23,14 @@ class Conversions:
     """From the argument `dtype`, which is None, one type, or a function of the name."""
 
     def __init__(self, dtype: Any) -> None:
-        self._single: str | None = None
+        self.single: str | None = None
         self._function: Callable[[str], object] | None = None
         self._asked: dict[str, str | None] = {}
         if callable(dtype) and not isinstance(dtype, type):  # NumPy's types are classes
             self._function = dtype
         elif dtype is not None:
-            self._single = _name_of(dtype)
-            if not _is_floating(self._single):
+            self.single = _name_of(dtype)
+            if not _is_floating(self.single):
                 raise TypeError(
                     "dtype must be a floating-point type, such as torch.bfloat16, or a function of "
                     f"the name, not {str(dtype)[:80]}"
@@ -43,12 +43,12 @@ class Conversions:
             self._asked = {name: None if each is None else _name_of(each) for name, each in answers}
 
     def form(self) -> object:
-        return self._single, self._asked
+        return self.single, self._asked
 
     def apply(self, name: str, held: Held, problems: Problems) -> Held:
         """`held` describes the tensor in its own type."""
         own, library = held.spec.dtype, held.spec.library
-        wanted = self._single or self._asked.get(name)
+        wanted = self.single or self._asked.get(name)
         if wanted is None or wanted == own:
             return held
         if not _is_floating(wanted):
@@ -57,7 +57,7 @@ class Conversions:
                 is_type_error=True,
             )
             return held
-        if self._single:  # narrower values have a scale beside them, or are chosen to be narrow
+        if self.single:  # narrower values have a scale beside them, or are chosen to be narrow
             converts = _is_floating(own) and item_size(own) > 1
         else:
             converts = _is_floating(own) or own in ("int8", "uint8")
@@ -67,7 +67,7 @@ class Conversions:
             problems.add(f"source[{name!r}] is no torch, CuPy or NumPy array, so it keeps its type")
         else:
             _adapters.hooks_of(library).dtype_named(wanted)  # which it may lack
-        if self._single and (held.is_buffer or _adapters.is_extra_state(name)):
+        if self.single and (held.is_buffer or _adapters.is_extra_state(name)):
             return held._replace(other_type=wanted)
         spec = held.spec._replace(dtype=wanted)
-        return held._replace(spec=spec, own_type=own, other_type=own if self._single else None)
+        return held._replace(spec=spec, own_type=own, other_type=own if self.single else None)

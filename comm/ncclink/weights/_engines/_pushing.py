@@ -69,6 +69,7 @@ def _read_source(
 class Pusher:
     _engine_kind: ClassVar[type[Engine]]
     _link_kind: ClassVar[type[Link[Any]]]
+    _environment: ClassVar[Iterable[tuple[str, str]]] = ()  # unless the user has set them
 
     def __init__(
         self,
@@ -79,6 +80,8 @@ class Pusher:
         api_key: str | None = None,
         timeout: Timeout = None,
     ) -> None:
+        for name, value in self._environment:
+            os.environ.setdefault(name, value)
         caller = type(self).__name__
         seconds = Deadline(caller, timeout).seconds
         self._servers: Servers | None = None

@@ -4,13 +4,13 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..._arrays._views import View
 from ..._base import _adapters
 from ..._base._errors import UnsupportedError, missing_package
-from ..._base._waiting import SLICE, Deadline, Timeout
+from ..._base._waiting import SLICE, Deadline
 from ..._bindings import _nccl
 from ._engine import COMMON_TYPES, Engine, Running, Status, rest
 from ._http import NOT_FOUND, Refusal, Requests, found_in, in_background
@@ -226,15 +226,4 @@ class SGLang(Pusher):
 
     __module__ = "ncclink.weights"
     _engine_kind, _link_kind = _Sglang, _SglangLink
-
-    def __init__(
-        self,
-        urls: str | Iterable[str],
-        *,
-        group: object = None,
-        checkpoint: str | os.PathLike[str] | None = None,
-        api_key: str | None = None,
-        timeout: Timeout = None,
-    ) -> None:
-        os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # as SGLang does, and both ends must agree
-        super().__init__(urls, group=group, checkpoint=checkpoint, api_key=api_key, timeout=timeout)
+    _environment = (("NCCL_CUMEM_ENABLE", "0"),)  # as SGLang has it, and both ends must agree

@@ -24,8 +24,7 @@ class Translation:
         self._targets: dict[str, tuple[str | None, Spec]] = {}  # by the checkpoint's name
         self._layers = Layers(())
         # The senders can apply one type, which saves traffic, but adapters are merged before it.
-        is_by_name = callable(dtype) and not isinstance(dtype, type)
-        self.senders_dtype = None if is_by_name or form.has_adapters else dtype
+        self.senders_dtype = None if form.has_adapters else self._conversions.single
 
     def outline(self, offer: Mapping[str, Held]) -> dict[str, Spec]:
         """What will go to the servers, which is known before any value has moved."""

@@ -65,6 +65,14 @@ def test_an_adapter_that_transformers_has_loaded_arrives(name, tmp_path):
     assert_arrives(model.eval(), type(base), folder, input_ids=TOKENS)
 
 
+def test_a_tied_head_may_have_another_name_in_the_checkpoint(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.GPTNeoXConfig(num_hidden_layers=1, tie_word_embeddings=True, **sizes)
+    (model := transformers.GPTNeoXForCausalLM(config)).save_pretrained(tmp_path)
+    for each in (model, type(model).from_pretrained(tmp_path)):
+        assert_arrives(trained(each), type(model), tmp_path, input_ids=TOKENS)
+
+
 def test_a_tie_under_any_name_is_kept_or_refused(tmp_path):
     (base := whisper()).save_pretrained(tmp_path)
     options = {"target_modules": ["q_proj"], "trainable_token_indices": {"embed_tokens": [4, 5]}}

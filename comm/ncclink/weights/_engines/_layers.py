@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 Layer = dict[str, Any]
-_HEAD = re.compile(r"(.*\.)?lm_head\.weight")
+_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out)\.weight")
 _EMBEDDING = re.compile(
-    r"(.*\.)?(embed_tokens|wte|word_embeddings|tok_embeddings|shared|backbone\.embeddings)\.weight"
+    r"(.*\.)?(embed_(tokens|in)|wte|(word_|tok_|backbone\.)embeddings|shared)\.weight"
 )
 
 

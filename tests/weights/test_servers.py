@@ -461,7 +461,8 @@ def test_a_push_from_host_memory_goes_through_the_device(arrays):
         own.load = lambda *_: got.extend(own.on_workers(receive))
         with weights.VLLM(own.url, timeout=60) as engines:
             # A model's conversion leaves such work on the current stream.
-            with mock.patch.object(_delivery, "View", lambda x: View(x * 2)):
+            converting = mock.patch.object(_delivery, "View", lambda x: View(x * 2))
+            with converting, torch.cuda.stream(torch.cuda.Stream()):  # one that no worker waits for
                 engines.push({"x": torch.arange(3.0, dtype=torch.float64)}, torch.float32)
             own.load = lambda *_: None  # so it answers although nothing has arrived
             with pytest.raises(TypeError, match="NumPy array"):

@@ -148,21 +148,26 @@ def test_a_rank_is_not_blamed_as_its_wait_fails_nor_while_it_waits_where_nobody_
         _directory._AFTERMATH = PATIENCE
         world, nccl = job.meet(rank), Unkind()
         other, alone = world.split(0), job.meet(0, 1, name=str(rank))
+        if rank == 0:
+            other.send(array(), 4), other.synchronize()
         created, nccl.peer_dead = nccl.create(timeout=5 * PATIENCE), True
         if rank == 0:
             world.all_reduce(array())
         elif rank == 1:
             other.recv(array(), 3)
             open_handle(other, "test").mark_cut_short("recv", TimeoutError())  # and no report yet
+        elif rank == 4:  # the send may have met a call that no history lists
+            other.unsafe_get_ptr(), other.recv(array(), 0)
         else:
             (created if rank == 2 else alone).all_reduce(array())
         keep_step(job, rank)
         if rank == 0:
             assert (stall := stall_of(world)).missing == (3,), stall
             assert "rank 2 waits in another communicator, for ranks that cannot" in str(stall)
+            assert "whether the cause is rank 4 cannot be told" in str(stall)
         return world, other, alone, created
 
-    play("unkind", 4, program)
+    play("unkind", 5, program)
 
 
 def test_a_rank_whose_answer_has_begun_is_not_called_stopped(monkeypatch):

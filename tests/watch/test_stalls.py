@@ -16,7 +16,7 @@ import ncclink
 from ncclink import Communicator, StallError
 from tests.doubles.control import Unkind
 from tests.support.processes import HOST, LOOPBACK, TIMEOUT, on_ranks, on_unkind, on_unkind_library
-from tests.support.timing import await_file, in_thread
+from tests.support.timing import await_file, await_true, in_thread
 
 
 class DictStore(dict):
@@ -245,13 +245,6 @@ def collect_logs():
     return records
 
 
-def await_log(records):
-    deadline = time.monotonic() + 30
-    while not records:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 @pytest.mark.parametrize("inside_nccl", [False, True])
 @on_unkind()
 def test_the_watchdog_logs_a_stall_once_and_aborts_nothing(nccl, inside_nccl):
@@ -263,7 +256,7 @@ def test_the_watchdog_logs_a_stall_once_and_aborts_nothing(nccl, inside_nccl):
     assert records == []  # that work has finished, although nobody waited for it
     setattr(nccl, "peer_absent" if inside_nccl else "peer_dead", True)
     call = in_thread(comm.all_reduce, nccl.cuda.array())
-    await_log(records)
+    await_true(lambda: records)
     time.sleep(0.8)
     (record,) = records
     assert "call 2, all_reduce(count=4" in record and "rank 1 is behind" in record
@@ -296,8 +289,8 @@ def test_the_backends_watchdog_aborts_or_ends_the_process_as_torchs_does(nccl, h
         with pytest.raises(RuntimeError, match="aborted"):
             dist.all_reduce(x)
     else:
-        await_log(records), time.sleep(0.3)
-        assert records[-1] == signal.SIGABRT and not nccl.endings()
+        await_true(lambda: signal.SIGABRT in records)
+        assert not nccl.endings()
     assert "all_reduce(count=4" in records[0]
     dist.group.WORLD.abort()
 
@@ -325,7 +318,7 @@ def test_the_backends_watchdog_spares_waits_that_are_meant_but_not_an_error(nccl
     time.sleep(1)
     assert records == []
     nccl.async_error = 6
-    await_log(records)
+    await_true(lambda: records)
     assert records[0].startswith("work has failed")
     patient.abort(), dist.group.WORLD.abort()
 

@@ -177,7 +177,7 @@ class _Inquiry:
             return "has closed or aborted the communicator, or failed", True
         if statement.hidden_wait:
             return f"waits in {statement.hidden_wait}, for ranks that cannot be told", False
-        if survey.has_gaps(rank) or not self._is_overdue:
+        if survey.has_gaps(rank) or not self._is_overdue or self._trail.may_wait_unseen(member):
             return None, False
         if not report.calls:
             return "is behind, and has made no call yet", True
@@ -189,7 +189,7 @@ class _Inquiry:
         rivals, is_unplaced = gone_on(self._directory, home.answered)
         unreachable = [r for r in home.unheard if home.silent.get(r) is Silence.UNREACHABLE]
         if rivals or (is_unplaced and home.unheard):
-            verdict.missing, verdict.has_cause = set(), True
+            verdict.missing, verdict.lines, verdict.has_cause = set(), [], True
             self._facts |= dict.fromkeys(rivals or home.unheard, "has gone on without this rank")
             return
         is_sure = self._asker.patience >= PATIENCE
@@ -235,7 +235,9 @@ class _Inquiry:
         detours = {
             rank: f"waits in another communicator, in {describe(step.wait.made.call)}"
             for member, step in trail.detours.items()
-            if (rank := trail.rank_at_home(member)) is not None and rank not in self._facts
+            if step.survey is not self._home
+            and (rank := trail.rank_at_home(member)) is not None
+            and rank not in self._facts
         }
         verdict.lines = (verdict.lines + _grouped(self._facts))[: 2 * _MOST_LISTED]
         departed = {

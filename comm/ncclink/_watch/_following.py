@@ -16,7 +16,7 @@ from .._rendezvous._addresses import Address
 from ._cards import BLANK, address_of
 from ._directory import Directory, directories
 from ._statements import Asker, Statement
-from ._survey import Survey, Wait, identity
+from ._survey import Survey, Wait, identity, unfinished
 
 
 class Member(NamedTuple):
@@ -75,6 +75,13 @@ class Trail:
         if statement is None or len(self._hosts[member.survey][address_of(statement.card)]) > 1:
             return []
         return list(filter(None, map(self._visit, statement.elsewhere(self._since))))
+
+    def may_wait_unseen(self, member: Member) -> bool:
+        """Whether it has work in another communicator whose histories need not match up."""
+        return any(
+            survey.has_gaps(rank) and unfinished(survey.reports[rank])
+            for survey, rank in self._elsewhere(member)
+        )
 
     def rank_at_home(self, member: Member) -> int | None:
         if member.survey is self.home:

@@ -17,7 +17,7 @@ for result in generator.convert_multiple_files(sorted(SOURCE.rglob("*.pyx")), BU
         sys.exit(f"{result.pyx_file}: {result.error}")
     stub = result.pyi_file.read_text()
     # C's structs and enums do not exist in Python, and an untyped attribute takes anything.
-    stub = re.sub(r"(?m)^class \w+\(TypedDict\):\n(    .*\n)+|^\w+: TypeAlias = int\n", "", stub)
+    stub = re.sub(r"(?m)^class \w+\(TypedDict\):.*\n(    .*\n)*|^\w+: TypeAlias = int\n", "", stub)
     stub = re.sub(r"(?m)^from [\w.]*\._call import .*\n", "", stub)
     stub = re.sub(r"(?m)^from [\w.]*\._ledger import (?!.*Ledger).*\n", "", stub)
     stub = stub.replace(" History, Log", " History").replace(" Book, Ledger", " Ledger")

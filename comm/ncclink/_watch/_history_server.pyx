@@ -273,8 +273,8 @@ cdef bint keep_note(Entry* entry, Blob note) noexcept nogil:
     if kept != NULL and kept.made_at > head.made_at and not memcmp(kept.card, head.card, CARD):
         return False  # it was held up on the way, and a later one has overtaken it
     memcpy(entry.placed + head.rank * CARD, head.card, CARD)
-    free(entry.notes[head.rank].data)
     entry.notes[head.rank] = note
+    free(kept)  # only now, so that a child that is forked meanwhile cannot free it again
     entry.has_heard_remarks |= head.lengths[<int>REMARKS] != 0
     entry.notes_taken += 1
     return True

@@ -1,11 +1,13 @@
 """Fused experts, on two tensor-parallel workers of vLLM."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import safetensors.torch
 
 import ncclink
+from ncclink.weights._engines import _delivery
 from tests.engines.models import make, saved, serves, with_lora
 
 MODEL = "qwen3_moe"
@@ -29,6 +31,12 @@ def test_fused_experts_are_served_and_other_experts_are_refused(
             assert not serves(server, right)
             engines.push(right)
     assert serves(server, right)
+
+
+def test_a_push_of_one_request_for_each_layer_is_served_whole(server):
+    with mock.patch.object(_delivery, "REQUEST_BYTES", 1), server.client() as engines:
+        engines.push(model := make(MODEL, 6))
+    assert serves(server, model)
 
 
 def test_adapters_of_experts_are_merged(server):

@@ -193,7 +193,7 @@ def run_steps(reasons_to_skip: dict[str, str], timeout: float) -> list[Facts]:
         steps = [
             _judge(name, partial(_collective, memory, each))
             for name, each in COLLECTIVES.items()
-            if each.has_input and each.has_output and hasattr(comm, name)
+            if each.has_input and each.has_output and "src" not in each.ranks
         ]
         steps.append(_judge("send, recv and barrier", partial(_ring, memory)))
         is_sound = all(each["result"] == "ok" for each in steps)

@@ -1,7 +1,7 @@
 """The lists of an uneven call, as `shared/sizes.h` wants them.
 
 NCCL gets the calls that torch would make: a broadcast or a reduce for each part of `all_gather` and
-`reduce_scatter`, and otherwise sends and receives.
+of its mirror image, and otherwise sends and receives.
 """
 
 from cpython.bytes cimport PyBytes_FromStringAndSize

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from .._base._errors import UnsupportedError
 from .._base._versions import format_version
 from .._bindings._linker import is_readable
+from .._bindings._tables import COLLECTIVES
 from ._algorithms import WITH_ALGORITHMS, collectives_served
 from ._config import CallConfig
 from ._effective import Setting, effective_settings, override
@@ -17,7 +18,11 @@ Warn = Callable[[str, str], None]  # takes the caller and the text
 _FIRST_VERSION = CALL_LAYOUT.fields["max_ctas"].since
 _CTAS_BITS = 7
 # NCCL runs these as the broadcasts and reductions that we make of them.
-_IN_PARTS = {"all_gather": "broadcast", "reduce_scatter": "reduce"}
+_IN_PARTS = {
+    name: "reduce" if each.reduces else "broadcast"
+    for name, each in COLLECTIVES.items()
+    if each.takes_dim
+}
 
 
 def prepare_for_calls(

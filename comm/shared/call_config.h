@@ -1,6 +1,7 @@
 /* The one table of ncclCollConfig_t's fields, in the columns of config.h. NCCL only appends. */
 #pragma once
 
+#include <assert.h>
 #include <stdint.h>
 
 #include "config.h"
@@ -46,7 +47,7 @@ typedef struct {
     unsigned magic, version;
     CALL_CONFIG_FIELDS(AS_MEMBER)
 } ncclCollConfig_t;
-_Static_assert(sizeof(ncclCollConfig_t) <= sizeof(ncclConfig_t), "_struct.pyx keeps it in that room");
+static_assert(sizeof(ncclCollConfig_t) <= sizeof(ncclConfig_t), "_struct.pyx keeps it in that room");
 
 #define AS_CALL_FIELD(name, c_name, ...) \
     {offsetof(ncclCollConfig_t, c_name), #name, #c_name, __VA_ARGS__},

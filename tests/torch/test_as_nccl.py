@@ -11,7 +11,7 @@ import pytest
 import ncclink
 from tests.doubles import ROOT
 from tests.support.processes import HOST, TIMEOUT, on_ranks, on_unkind
-from tests.support.timing import ctrl_c_at
+from tests.support.timing import await_file, ctrl_c_at
 from tests.torch.test_backend import QUIET
 
 SHORT = datetime.timedelta(seconds=0.3)
@@ -73,7 +73,7 @@ def test_premultiplied_sums_and_fsdps_divide_factor(rank):
 
 
 @on_ranks(2, [HOST], env=QUIET)
-def test_timeouts_can_be_set_and_are_runtime_errors_that_name_the_rank(rank):
+def test_timeouts_can_be_set_and_are_runtime_errors_that_name_the_rank(rank, tmp_path):
     import torch
 
     dist = start()
@@ -83,11 +83,13 @@ def test_timeouts_can_be_set_and_are_runtime_errors_that_name_the_rank(rank):
     assert second._get_backend(torch.device("cpu")).options._timeout == SHORT
     options = dist.BarrierOptions()
     options.timeout = SHORT
-    for call in (lambda: first.barrier(options), lambda: dist.broadcast(torch.ones(1), 1, second)):
+    calls = (lambda: first.barrier(options), lambda: dist.broadcast(torch.ones(1), 1, second))
+    for number, call in enumerate(calls):
         if rank == 0:
             with pytest.raises(RuntimeError, match=r"(?s)^(barrier|broadcast): .*rank 1 is behind"):
                 call()
-    dist.barrier()
+            (tmp_path / str(number)).touch()
+        await_file(tmp_path / str(number))  # in a barrier, rank 1 would be waiting and not behind
     first.abort(), second.abort()
     if rank == 0:
         with pytest.raises(RuntimeError, match="timed out"):

@@ -132,7 +132,7 @@ static int move_data(const Arguments *a, const Member *member, Request *request,
     call->count = block_elements(a, elements) * torch.element_bytes(t->layout.dtype) /
                   dtypes[call->type].itemsize;
     bool is_uneven = a->sizes; /* then only the shape of a row is the same on all ranks */
-    call->shape = pack_shape(a->shape + is_uneven, a->dimensions - is_uneven);
+    call->shape = with_pairs(pack_shape(a->shape + is_uneven, a->dimensions - is_uneven), a->dtype);
     if (t->layout.device_type == torch.cuda) TRY(find_stream(caller, t->layout.device_index, call));
     TRY(member->run(member, request));
 

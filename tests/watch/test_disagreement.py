@@ -171,6 +171,8 @@ def test_the_backend_compares_tags_and_the_shapes_of_ops(comm):
     x, shaped = torch.ones(2), torch.ones([(2, 3), (3, 2)][comm.rank])
     group = dist.new_group()
     dist.all_gather([torch.ones(2, 3), torch.ones(3, 2)], shaped, group)  # which torch allows
+    pairs = torch.ones(2, 3, dtype=torch.complex64)  # torch gives them one more axis
+    dist.all_reduce(pairs, group=group) if comm.rank else ncclink.ops.all_reduce(pairs, group)
     dist.barrier(group)
     with pytest.raises(MismatchError, match=r"(?s)send\(.*tag=1\).*recv\(.*tag=2\)"):
         for tag in (2, 1) if comm.rank else (1, 2):

@@ -67,6 +67,7 @@ cdef extern from "call.h" nogil:
         WIDTH_BITS
     const uint64_t HASHED_SHAPE
     uint64_t pack_shape(const int64_t* lengths, int64_t dimensions)
+    uint64_t with_pairs(uint64_t packed, const DType* dtype)
 
     enum:
         UNLABELLED, TAGGED, FORWARD, BACKWARD, RECOMPUTED

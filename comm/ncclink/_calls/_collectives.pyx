@@ -27,6 +27,7 @@ from .._bindings._call cimport (
     result_grows,
     result_shrinks,
     rows_in,
+    with_pairs,
     writes_output,
 )
 from ._claims cimport check_overlap
@@ -117,7 +118,7 @@ cdef object collective(
                     raise ValueError(f"{caller}: the scalar lies in the result; pass a copy of it")
         read_reduction(handle, caller, op, source.dtype, &call)
 
-    call.shape = source.shape if lists is None else pack_tuple(row_shape)
+    call.shape = with_pairs(source.shape if lists is None else pack_tuple(row_shape), source.dtype)
     call.tuning = NULL
     if tuning is not None:
         tuning.apply(caller, &call)
@@ -165,7 +166,7 @@ cdef int transfer(
     check_peer(handle, caller, call.root)
     call.operation, call.op, call.type = operation, ncclSum, array.dtype.nccl_type
     call.send = call.recv = array.data
-    call.sizes, call.tuning, call.shape = NULL, NULL, array.shape
+    call.sizes, call.tuning, call.shape = NULL, NULL, with_pairs(array.shape, array.dtype)
     call.label = TAGGED if below_autograd else UNLABELLED
     call.details[0] = call.details[1] = tag
     call.count = array.size * array.dtype.parts

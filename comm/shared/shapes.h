@@ -30,7 +30,8 @@ static inline uint64_t pack_shape(const int64_t *lengths, int64_t dimensions) {
     return axes < 2 ? 0 : packed;
 }
 
-/* torch.distributed hands over complex numbers as a last axis of two, and its call must fit ours. */
+/* torch.distributed hands over complex numbers as a last axis of two, and its call must fit ours.
+ * An op has no `dtype` for a type that is not in our table. */
 static inline uint64_t with_pairs(uint64_t packed, const DType *dtype) {
-    return packed && dtype->family == COMPLEX ? add_axis(packed, 2) : packed;
+    return packed && dtype && dtype->family == COMPLEX ? add_axis(packed, 2) : packed;
 }

@@ -44,3 +44,6 @@ def test_calls_and_ops_move_the_same_narrow_types_and_reduce_none_of_them(comm):
             comm.all_reduce(x)
         with pytest.raises(ValueError, match=refusal):
             ncclink.ops.all_reduce(x, comm)
+    unlisted = torch.full((2, 3), comm.rank, dtype=torch.uint8).view(torch.bits8)
+    gathered = ncclink.ops.all_gather(unlisted, comm).view(torch.uint8)
+    assert gathered.tolist() == [[0] * 3] * 2 + [[1] * 3] * 2

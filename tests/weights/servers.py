@@ -51,6 +51,7 @@ class Server:
                 pass
 
         self._http = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._http.socket.listen(2048)  # as the real servers do; Python's 5 would drop connections
         self._http.handle_error = lambda *_: None  # a client that has given up
         self.url = f"http://127.0.0.1:{self._http.server_port}"
         threading.Thread(target=self._http.serve_forever, args=[0.01], daemon=True).start()
